@@ -1,0 +1,309 @@
+// The SIMD loops. This one source is compiled for each instruction set, named by AC_ISA.
+//
+// A block is first read by a quick pass that assumes finite values of ordinary size. If its
+// result shows otherwise, a careful pass reads the block again, from the L1 cache, with the
+// non-finite lanes masked and the rest scaled. Later blocks start with the pass that worked.
+#include "block.hpp"
+
+#include "formats.hpp"
+#include "simd.hpp"
+
+namespace arraycheck::AC_ISA {
+namespace {
+
+constexpr size_t prefetch_distance = 2048;
+constexpr size_t cache_line = 64;
+
+// A lane of a float32 sum takes this many terms before it is folded into float64. With the
+// addition that joins the two running sums, the error stays under 9 * 2^-24 = 5.4e-7.
+constexpr int terms_per_fold = 8;
+
+// An 8-bit lane counts to 255.
+template <class Reader>
+constexpr size_t block_bytes =
+    sizeof(LaneOf<typename Reader::Bits>) == 1 ? 240 * vector_bytes : max_block_bytes;
+
+AC_INLINE void prefetch(const char* p) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) +
+                                                     prefetch_distance));
+}
+
+template <class V>
+AC_INLINE V load_partial(const char* p, size_t bytes) {
+    V v{};
+    __builtin_memcpy(&v, p, bytes);
+    return v;
+}
+
+template <class T>
+constexpr T highest() {
+    if constexpr (std::is_floating_point_v<T>) {
+        return static_cast<T>(__builtin_inf());
+    } else {
+        return static_cast<T>(UINT64_MAX >> (65 - 8 * sizeof(T)));
+    }
+}
+
+template <class T>
+constexpr T lowest() {
+    return std::is_floating_point_v<T> ? -highest<T>() : static_cast<T>(-highest<T>() - 1);
+}
+
+template <class T>
+AC_INLINE int64_t to_key(T x) {
+    if constexpr (std::is_floating_point_v<T>) {
+        using Int = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+        Int bits = bit_cast<Int>(x);
+        return bits < 0 ? -(bits & highest<Int>()) : bits;
+    } else {
+        return x;
+    }
+}
+
+AC_INLINE Doubles to_doubles(Doubles x) { return x; }
+
+AC_INLINE Doubles to_doubles(Floats x) {
+    auto wide = __builtin_convertvector(x, Vec<double, 2 * vector_bytes>);
+    Doubles halves[2];
+    __builtin_memcpy(halves, &wide, sizeof wide);
+    return halves[0] + halves[1];
+}
+
+// One reading of one block.
+template <class Reader, bool Complex, bool Careful>
+class Pass {
+    using Bits = typename Reader::Bits;
+    using Key = typename Reader::Key;
+    using Work = typename Reader::Work;
+    using Counters = Vec<std::make_unsigned_t<LaneOf<Bits>>>;
+    static constexpr size_t group_bytes = 2 * terms_per_fold / Reader::pieces * vector_bytes;
+
+  public:
+    AC_INLINE Pass(const Format& format, int exponent) : reader_(format), exponent_(exponent) {
+        auto scale = bit_cast<double>(static_cast<uint64_t>(1023 - exponent) << 52);
+        scale_ = splat<Work>(static_cast<LaneOf<Work>>(scale));
+    }
+
+    AC_INLINE void run(const char* p, size_t bytes, Summary& out) {
+        const char* end = p + bytes;
+        for (; static_cast<size_t>(end - p) >= group_bytes; fold_sums()) {
+            for (const char* stop = p + group_bytes; p != stop; p += 2 * vector_bytes) {
+                prefetch(p);
+                if (vector_bytes == cache_line) prefetch(p + cache_line);
+                take<false>(load<Bits>(p), Bits{}, 0);
+                take<false>(load<Bits>(p + vector_bytes), Bits{}, 1);
+            }
+        }
+        for (; static_cast<size_t>(end - p) >= vector_bytes; p += vector_bytes) {
+            take<false>(load<Bits>(p), Bits{}, 0);
+            fold_sums();
+        }
+        if (size_t rest = static_cast<size_t>(end - p)) {
+            auto used = static_cast<LaneOf<Bits>>(rest / sizeof(LaneOf<Bits>));
+            take<true>(load_partial<Bits>(p, rest), iota<Bits>() >= used, 0);
+            fold_sums();
+        }
+        finish(out);
+    }
+
+  private:
+    // Takes in one vector. If it is the partial last one, `dropped` marks the lanes past the end.
+    template <bool Partial>
+    AC_INLINE void take(Bits x, Bits dropped, int turn) {
+        constexpr bool masked = Partial || Careful;
+        if constexpr (Careful) dropped |= count_non_finite(x);
+        count_small<Partial || (Careful && (Complex || Reader::always_careful))>(x, dropped);
+
+        Key key = reader_.key(x);
+        if constexpr (masked) {
+            low_ = min(low_, dropped < 0 ? splat<Key>(highest<LaneOf<Key>>()) : key);
+            high_ = max(high_, dropped < 0 ? splat<Key>(lowest<LaneOf<Key>>()) : key);
+            x = reader_.without(x, dropped);
+        } else {
+            low_ = min(low_, key);
+            high_ = max(high_, key);
+        }
+
+#pragma GCC unroll 4
+        for (int piece = 0; piece < Reader::pieces; ++piece) {
+            Work value = reader_.widen(x, piece);
+            if constexpr (Careful && Reader::needs_scale) value *= scale_;
+            int slot = Reader::pieces == 1 ? turn : piece % 2;
+            sum_[slot] += value;
+            squares_[slot] += value * value;
+        }
+    }
+
+    // Returns the lanes to leave out. A complex element is counted in both its lanes.
+    AC_INLINE Bits count_non_finite(Bits x) {
+        Bits bad = reader_.is_bad(x), posinf = reader_.is_posinf(x), neginf = reader_.is_neginf(x);
+        if constexpr (Complex) {
+            Bits inf = posinf | neginf, nan = bad & ~inf;
+            Bits imaginary = (iota<Bits>() & 1) == 1;
+            Bits overruled = nan | swap_pairs(nan) | (imaginary & swap_pairs(inf));
+            posinf &= ~overruled;
+            neginf &= ~overruled;
+            bad |= swap_pairs(bad);
+            posinf |= swap_pairs(posinf);
+            neginf |= swap_pairs(neginf);
+        }
+        count(bad_, bad);
+        count(posinf_, posinf);
+        count(neginf_, neginf);
+        return bad;
+    }
+
+    // "Tiny" is zero or subnormal, which takes one comparison less than subnormal alone.
+    template <bool Masked>
+    AC_INLINE void count_small(Bits x, Bits dropped) {
+        Bits zero = reader_.is_zero(x), tiny{};
+        if constexpr (Reader::is_float) tiny = reader_.is_tiny(x);
+        if constexpr (Complex) {
+            Bits subnormal = tiny & ~zero;
+            zero &= swap_pairs(zero);
+            tiny = zero | subnormal | swap_pairs(subnormal);
+        }
+        count(zero_, Masked ? zero & ~dropped : zero);
+        if constexpr (Reader::is_float) count(tiny_, Masked ? tiny & ~dropped : tiny);
+    }
+
+    static AC_INLINE void count(Counters& counters, Bits mask) {
+        counters -= bit_cast<Counters>(mask);
+    }
+
+    AC_INLINE void fold_sums() {
+        total_sum_ += to_doubles(sum_[0] + sum_[1]);
+        total_squares_ += to_doubles(squares_[0] + squares_[1]);
+        sum_[0] = sum_[1] = squares_[0] = squares_[1] = Work{};
+    }
+
+    AC_INLINE void finish(Summary& out) const {
+        constexpr int parts = Complex ? 2 : 1;
+        out.zero = total(zero_) / parts;
+        out.subnormal = Reader::is_float ? total(tiny_) / parts - out.zero : 0;
+        out.posinf = total(posinf_) / parts;
+        out.neginf = total(neginf_) / parts;
+        out.nan = total(bad_) / parts - out.posinf - out.neginf;
+        out.low = to_key(fold_min(low_));
+        out.high = to_key(fold_max(high_));
+        out.sum = fold_sum(total_sum_);
+        out.squares = fold_sum(total_squares_);
+        out.exponent = exponent_;
+    }
+
+    Reader reader_;
+    int exponent_;
+    Work scale_, sum_[2] = {}, squares_[2] = {};
+    Doubles total_sum_{}, total_squares_{};
+    Key low_ = splat<Key>(highest<LaneOf<Key>>()), high_ = splat<Key>(lowest<LaneOf<Key>>());
+    Counters zero_{}, tiny_{}, bad_{}, posinf_{}, neginf_{};
+};
+
+template <class Reader, bool Complex, bool Careful>
+__attribute__((noinline)) void run_pass(const Format& format, const char* p, size_t bytes,
+                                        int exponent, Summary& out) {
+    Pass<Reader, Complex, Careful>(format, exponent).run(p, bytes, out);
+}
+
+// The scale, as an exponent, at which a block with these extremes can be squared and summed with
+// no overflow and no underflow that matters. It keeps the one tried if that is good enough.
+template <class Reader>
+int fitting_exponent(const Format& format, const Summary& block) {
+    if (!Reader::needs_scale || block.low > block.high) return block.exponent;
+    constexpr bool is_double = std::is_same_v<typename Reader::Work, Doubles>;
+    constexpr int window = is_double ? 400 : 40, limit = is_double ? 1022 : 126;
+    int64_t code = block.high + 128;
+    if (format.kind != Kind::UnsignedFloat) {
+        code = max(block.high, -block.low);
+        if (code == 0) return block.exponent;
+    }
+    int peak = static_cast<int>(code >> format.mantissa) - format.bias;
+    if (peak >= block.exponent - window && peak <= block.exponent + window) return block.exponent;
+    return peak >= -window && peak <= window ? 0 : max(-limit, min(limit, peak));
+}
+
+template <class Reader, bool Complex>
+void summarize(const Format& format, const char* p, size_t bytes, Hint& hint, Summary& out) {
+    if constexpr (!Reader::always_careful) {
+        if (!hint.careful) {
+            run_pass<Reader, Complex, false>(format, p, bytes, 0, out);
+            if (!Reader::is_float) return;
+            // A NaN can slip past a float minimum, and an Inf decoded by hand past the sums.
+            bool finite = __builtin_isfinite(out.squares) && out.high <= format.max_finite &&
+                          out.low >= -format.max_finite;
+            if (finite && (hint.exponent = fitting_exponent<Reader>(format, out)) == 0) return;
+        }
+    }
+    if constexpr (Reader::is_float) {
+        run_pass<Reader, Complex, true>(format, p, bytes, hint.exponent, out);
+        hint.exponent = fitting_exponent<Reader>(format, out);
+        if (hint.exponent != out.exponent) {
+            run_pass<Reader, Complex, true>(format, p, bytes, hint.exponent, out);
+        }
+        hint.careful = hint.exponent != 0 || out.nan + out.posinf + out.neginf != 0;
+    }
+}
+
+template <class Reader>
+bool all_finite(const Format& format, const char* p, size_t bytes) {
+    using Bits = typename Reader::Bits;
+    if constexpr (Reader::is_float) {
+        const Reader reader(format);
+        const char* end = p + bytes;
+        Bits bad{};
+        for (; static_cast<size_t>(end - p) >= cache_line; p += cache_line) {
+            prefetch(p);
+#pragma GCC unroll 4
+            for (size_t i = 0; i < cache_line; i += vector_bytes) {
+                bad |= reader.is_bad(load<Bits>(p + i));
+            }
+        }
+        for (size_t rest; (rest = min(static_cast<size_t>(end - p), vector_bytes)); p += rest) {
+            bad |= reader.is_bad(load_partial<Bits>(p, rest));
+        }
+        return !any(bad);
+    } else {
+        return true;
+    }
+}
+
+template <class Reader, bool Complex = false>
+constexpr Loops loops{block_bytes<Reader>, summarize<Reader, Complex>, all_finite<Reader>};
+
+template <class Reader>
+const Loops* real_or_complex(const Format& format) {
+    return format.parts == 2 ? &loops<Reader, true> : &loops<Reader>;
+}
+
+template <class T>
+const Loops* signed_or_unsigned(const Format& format) {
+    return format.kind == Kind::Signed ? &loops<Integer<T>> : &loops<Integer<std::make_unsigned_t<T>>>;
+}
+
+}  // namespace
+
+const Loops* loops_for(const Format& format) {
+    if (format.kind == Kind::Float && (format.parts == 1 || format.parts == 2)) {
+        if (format.bytes == 8 && format.mantissa == 52) return real_or_complex<Float64>(format);
+        if (format.bytes == 4 && format.mantissa == 23) return real_or_complex<Float32>(format);
+        if (format.bytes == 2 && format.mantissa == 10) return real_or_complex<Float16>(format);
+        if (format.bytes == 2 && format.mantissa == 7) return real_or_complex<BFloat16>(format);
+    }
+    if (format.parts != 1) return nullptr;
+    switch (format.kind) {
+        case Kind::Float: return format.bytes == 1 ? &loops<Float8> : nullptr;
+        case Kind::UnsignedFloat:
+            if (format.bytes != 1) return nullptr;
+            return format.mantissa ? &loops<UnsignedFloat8<true>> : &loops<UnsignedFloat8<false>>;
+        case Kind::Bool: return format.bytes == 1 ? &loops<Bool> : nullptr;
+        case Kind::Signed:
+        case Kind::Unsigned:
+            if (format.bytes == 1) return signed_or_unsigned<int8_t>(format);
+            if (format.bytes == 2) return signed_or_unsigned<int16_t>(format);
+            if (format.bytes == 4) return signed_or_unsigned<int32_t>(format);
+            if (format.bytes == 8) return signed_or_unsigned<int64_t>(format);
+    }
+    return nullptr;
+}
+
+}  // namespace arraycheck::AC_ISA

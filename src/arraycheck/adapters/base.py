@@ -1,0 +1,132 @@
+"""The adapter protocol."""
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..core.dtypes import DTYPES, DType, dtype_named
+from ..core.parts import Part
+from ..core.refusals import UnreadableError
+from ..core.stats import Description, Stats
+from ..core.trees import Children
+from ..kernels import host
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ..core.reduction import Means
+
+
+class Source(NamedTuple):
+    """An array that has been found fit to read."""
+
+    description: Description
+    read: Callable[[int], Iterable[Part]]  # takes what is wanted
+    unread: str | None = None  # the piece of it that this process cannot reach
+    revised: Callable[[], Description] | None = None  # for what only the reading tells
+
+    def described(self) -> Description:
+        """Describe the array, once it has been read."""
+        if self.revised is None:
+            return self.description
+        return self.revised()._replace(backend=self.description.backend)
+
+    def held_by(self, backend: str) -> "Source":
+        """Credit the array to the library that wraps it."""
+        return self._replace(description=self.description._replace(backend=backend))
+
+
+class Adapter(abc.ABC):
+    """What arraycheck needs to know about one array library.
+
+    Subclass it, set `name`, define `handles`, and register the class in the
+    ``arraycheck.adapters`` entry-point group. The other methods have defaults that suit a
+    library that follows the Array API standard. Any other library must define `dtype` and
+    `host_view`. Arrays need a ``shape``.
+    """
+
+    __module__ = "arraycheck"
+
+    name: str
+    """What `Stats.backend` says."""
+
+    @abc.abstractmethod
+    def handles(self, cls: type) -> bool:
+        """Say whether instances of `cls` are this library's arrays. The answer is cached."""
+
+    def dtype(self, x: Any) -> str:
+        """Name the element type as NumPy and ml_dtypes do: ``"float32"``, ``"bfloat16"``..."""
+        from array_api_compat import array_namespace
+
+        xp = array_namespace(x)
+        names = (name for name in DTYPES if hasattr(xp, name) and x.dtype == getattr(xp, name))
+        return next(names, str(x.dtype))
+
+    def device(self, x: Any) -> str:
+        """Name where `x` is: ``"cpu"``, ``"gpu:0"``..."""
+        from .dlpack import device_name
+
+        return device_name(x) or str(getattr(x, "device", "cpu"))
+
+    def synchronize(self, x: Any) -> None:  # noqa: B027
+        """Wait until the memory of `x` holds its values. Called before `host_view`."""
+
+    def host_view(self, x: Any) -> "np.ndarray[Any, Any] | None":
+        """View `x` as a NumPy array with no copy, or return None if it is not in host memory.
+
+        Only the bytes and byte order count, so any NumPy dtype of the right size will do.
+        With a view, the CPU kernel reads `x`; without, the core does, on its own device.
+        """
+        return None
+
+    def bits(self, x: Any) -> Any:
+        """Reinterpret a 1-D array as signed integers of the same width, on the same device.
+
+        A complex element gives two, real part first. Defining this makes the core exact on
+        devices that flush subnormals, and for dtypes that the library cannot reduce.
+        """
+        raise NotImplementedError
+
+    # The rest is for the adapters in this package, and may change.
+
+    def _children(self, x: Any) -> Children | None:
+        """Return the contents of `x` if it is a container and not an array."""
+        return None
+
+    def _registered_children(self, x: Any) -> Children | None:
+        """Return the contents of `x` if its class has been registered with the library."""
+        return None
+
+    def _open(self, x: Any) -> Source:
+        """Describe `x`, or raise if it cannot be read."""
+        dtype = dtype_named(self.dtype(x))
+        if any(extent is None for extent in x.shape):
+            msg = "its shape is not known yet; compute it first"
+            raise UnreadableError(msg)
+        description = Description(self.name, self.device(x), dtype.name, tuple(map(int, x.shape)))
+        return Source(description, lambda wanted: self._read(x, dtype, wanted))
+
+    def _read(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
+        """Read a dense array that is on one device."""
+        self.synchronize(x)
+        view = self.host_view(x)
+        if view is None:
+            return self._read_on_device(x, dtype, wanted)
+        if view.shape != tuple(x.shape):
+            msg = f"the {self.name} adapter gave a view of shape {view.shape}, not {tuple(x.shape)}"
+            raise UnreadableError(msg)
+        return host.read(view, dtype, wanted)
+
+    def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
+        from ..core.reduction import reduce
+
+        return reduce(x, dtype, wanted, self._means())
+
+    def _means(self) -> "Means":
+        from ..core.reduction import Means
+
+        return Means(bits=None if type(self).bits is Adapter.bits else self.bits)
+
+    def _shortcut(self, x: Any, name: str | None) -> Stats | None:
+        """Measure a plain array with the least overhead, or return None for the general way."""
+        return None

@@ -1,0 +1,36 @@
+"""CuPy."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import cupy
+
+from ..core.dtypes import DType
+from ..core.parts import Part
+from .base import Adapter
+from .numpy import dtype_of
+
+
+class CuPyAdapter(Adapter):
+    """Works on the array's own device, whichever is current."""
+
+    name = "cupy"
+
+    def handles(self, cls: type) -> bool:
+        return issubclass(cls, cupy.ndarray)
+
+    def dtype(self, x: Any) -> str:
+        return dtype_of(x.dtype).name
+
+    def device(self, x: Any) -> str:
+        return f"gpu:{x.device.id}"
+
+    def bits(self, x: Any) -> Any:
+        return cupy.ascontiguousarray(x).view(f"i{dtype_of(x.dtype).part_bytes}")
+
+    def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
+        with x.device:
+            return list(super()._read_on_device(x, dtype, wanted))
+
+
+ADAPTER = CuPyAdapter()

@@ -1,0 +1,110 @@
+"""Libraries with no adapter of their own, read through the protocols that they speak."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core.blocks import Index, shape_of
+from ..core.parts import Part, by_blocks
+from ..core.refusals import UnreadableError, UnsupportedError, type_name
+from ..core.stats import Description
+from ..kernels import host
+from ..kernels.buffers import as_numpy
+from . import dlpack
+from .base import Adapter, Source
+from .numpy import CONVERSION_BLOCK, NUMPY, dtype_of
+
+
+def _library(x: object) -> str:
+    return type(x).__module__.partition(".")[0]
+
+
+class ArrayApiAdapter(Adapter):
+    """Any library that follows the Array API standard, on the core."""
+
+    name = "array-api"
+
+    def handles(self, cls: type) -> bool:
+        return hasattr(cls, "__array_namespace__")
+
+    def _open(self, x: Any) -> Source:
+        return super()._open(x).held_by(_library(x))
+
+
+class ExporterAdapter(Adapter):
+    """Anything that hands out its memory by DLPack or NumPy's protocols: Paddle, TensorFlow..."""
+
+    name = "exporter"
+
+    def handles(self, cls: type) -> bool:
+        protocols = ("__dlpack__", "__array__", "__array_interface__")
+        return any(hasattr(cls, p) for p in protocols) and not issubclass(cls, (Mapping, str))
+
+    def _open(self, x: Any) -> Source:
+        return (_open_dlpack(x) or _open_converted(x)).held_by(_library(x))
+
+
+def _open_dlpack(x: Any) -> Source | None:
+    """Open `x` in place, or return None if it may be converted instead."""
+    if not hasattr(x, "__dlpack__"):
+        return None
+    device = dlpack.device_of(x)
+    if device is not None and device[0] not in dlpack.HOST_DEVICES:
+        msg = (
+            f"this {type_name(type(x))} is on a device ({dlpack.device_name(x) or device}) and "
+            "has no Array API namespace; copy it to the host first"
+        )
+        raise UnsupportedError(msg)
+    try:
+        # A tensor that records gradients refuses to be exported.
+        buffer, device_type = dlpack.export(x.detach() if hasattr(x, "detach") else x)
+    except dlpack.EXPORT_ERRORS as error:
+        if hasattr(x, "__array__") or hasattr(x, "__array_interface__"):
+            return None
+        msg = f"its DLPack export failed: {error}"
+        raise UnsupportedError(msg) from error
+    if device_type not in dlpack.HOST_DEVICES:
+        msg = f"its DLPack export is on device type {device_type}, not in host memory"
+        raise UnsupportedError(msg)
+    description = Description(None, "cpu", buffer.dtype.name, buffer.shape)
+    return Source(description, functools.partial(host.read, as_numpy(buffer), buffer.dtype))
+
+
+def _open_converted(x: Any) -> Source:
+    stated = getattr(x, "dtype", None)
+    if isinstance(stated, np.dtype) and hasattr(x, "__getitem__"):
+        shape = getattr(x, "shape", None)
+        if isinstance(shape, tuple) and math.prod(shape) > CONVERSION_BLOCK:
+            return open_sliced(x, stated, shape)
+    try:
+        data = np.asanyarray(x)
+    except (RuntimeError, TypeError, ValueError) as error:
+        msg = f"this {type_name(type(x))} did not convert to a NumPy array: {error}"
+        raise UnsupportedError(msg) from error
+    if data.dtype.kind in "iu" and "float" in str(stated):
+        msg = f"its dtype is {stated}, but it converts to {data.dtype}, which would hide any NaN"
+        raise UnsupportedError(msg)
+    return NUMPY._open(data)
+
+
+def open_sliced(x: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Source:
+    """Open an array whose slices convert to NumPy, and that may not fit in memory."""
+
+    def read(wanted: int) -> Iterable[Part]:
+        def read_block(index: Index) -> Iterable[Part]:
+            block = np.asanyarray(x[index[0] if len(index) == 1 else index])
+            if block.shape != shape_of(index):
+                msg = f"a slice of it has shape {block.shape}, not {shape_of(index)}"
+                raise UnreadableError(msg)
+            return NUMPY._open(block).read(wanted)
+
+        return by_blocks(shape, CONVERSION_BLOCK, read_block, wanted)
+
+    return Source(Description(None, "cpu", dtype_of(dtype).name, tuple(map(int, shape))), read)
+
+
+ARRAY_API = ArrayApiAdapter()
+EXPORTER = ExporterAdapter()

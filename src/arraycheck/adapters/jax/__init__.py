@@ -1,0 +1,5 @@
+"""JAX."""
+
+from .arrays import JaxAdapter
+
+ADAPTER = JaxAdapter()

@@ -1,0 +1,131 @@
+"""Concrete JAX arrays, shard by shard, and pytrees."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...core.blocks import origin_of
+from ...core.dtypes import DType, dtype_named
+from ...core.partial import Partial
+from ...core.parts import Part, then
+from ...core.refusals import UnreadableError, UnsupportedError
+from ...core.stats import Description
+from ...core.trees import Children
+from ..base import Adapter, Source
+
+if TYPE_CHECKING:
+    from ...core.reduction import Means
+
+
+class JaxAdapter(Adapter):
+    """Each shard is read on its own device, once however often it is replicated."""
+
+    name = "jax"
+
+    def handles(self, cls: type) -> bool:
+        return issubclass(cls, (jax.Array, jax.core.Tracer, jnp.ufunc))
+
+    def dtype(self, x: Any) -> str:
+        return str(x.dtype.name)
+
+    def device(self, x: Any) -> str:
+        devices = sorted(x.sharding.addressable_devices, key=lambda device: device.id)
+        return ",".join(dict.fromkeys(map(device_name, devices)))
+
+    def host_view(self, x: Any) -> np.ndarray[Any, Any] | None:
+        # NumPy waits for the values. Types narrower than a byte are packed: it would copy those.
+        (device,) = x.devices()
+        if device.platform != "cpu" or dtype_named(self.dtype(x)).bits < 8:
+            return None
+        return np.asarray(x)
+
+    def bits(self, x: Any) -> Any:
+        dtype = dtype_named(self.dtype(x))
+        if dtype.parts == 2:
+            x = jnp.stack([x.real, x.imag], axis=1).reshape(-1)
+        if dtype.bits >= 8:
+            return jax.lax.bitcast_convert_type(x, f"int{dtype.bits}")
+        if dtype.is_float:
+            x = jax.lax.bitcast_convert_type(x, f"uint{dtype.bits}")
+        return x.astype(jnp.int8)
+
+    def _children(self, x: Any) -> Children | None:
+        return () if isinstance(x, jnp.ufunc) or holds_no_numbers(x) else None
+
+    def _registered_children(self, x: Any) -> Children | None:
+        if x is None or (isinstance(x, (dict, tuple)) and not _has_own_flattening(x)):
+            return None
+        calls = itertools.count()
+        pairs, treedef = jax.tree_util.tree_flatten_with_path(x, lambda _: next(calls) > 0)
+        if jax.tree_util.treedef_is_leaf(treedef) and pairs:
+            return None
+        return [(_key_name(path[0]), child) for path, child in pairs]
+
+    def _open(self, x: Any) -> Source:
+        if isinstance(x, jax.core.Tracer):
+            msg = "it is a JAX tracer, which has no values yet; check the function's result"
+            raise UnsupportedError(msg)
+        if x.is_deleted():
+            msg = "this JAX array has been deleted, or donated to a jitted function"
+            raise UnreadableError(msg)
+        dtype = dtype_named(self.dtype(x))
+        description = Description(self.name, self.device(x), dtype.name, tuple(x.shape))
+        if len(x.sharding.device_set) == 1 and x.is_fully_addressable:
+            return Source(description, functools.partial(self._read, x, dtype))
+
+        # Replica 0 may be on another host, so take one copy of each piece that is here.
+        shards = {origin_of(shard.index): shard.data for shard in x.addressable_shards}
+        elsewhere = sum(math.prod(shard.shape) for shard in shards.values()) < x.size
+
+        def read(wanted: int) -> Iterable[Part]:
+            for origin, shard in sorted(shards.items()):
+                place = functools.partial(Partial.shifted, origin=origin)
+                yield from (then(part, place) for part in self._read(shard, dtype, wanted))
+
+        return Source(description, read, "shards on other processes" if elsewhere else None)
+
+    def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
+        # A concrete array has values even while some function is being traced.
+        with jax.ensure_compile_time_eval():
+            return list(super()._read_on_device(x, dtype, wanted))
+
+    def _means(self) -> "Means":
+        return super()._means()._replace(summarize=_compiled_summary())
+
+
+def device_name(device: Any) -> str:
+    """Name a JAX device as `Stats.device` does."""
+    if device.platform == "cpu":
+        return "cpu"
+    number = device.id if device.local_hardware_id is None else device.local_hardware_id
+    return f"{device.platform}:{number}"
+
+
+def holds_no_numbers(x: Any) -> bool:
+    """Whether `x` is a PRNG key, or the placeholder gradient of an integer."""
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) or x.dtype == jax.dtypes.float0)
+
+
+@functools.cache
+def _compiled_summary() -> Any:
+    from ...core.summary import summarize
+
+    return jax.jit(summarize, static_argnums=0)
+
+
+def _has_own_flattening(x: Any) -> bool:
+    """Whether a dict or tuple subclass may hold more than its items."""
+    return type(x).__module__ != "collections" and bool(getattr(x, "__dict__", None))
+
+
+def _key_name(key: Any) -> object:
+    for attribute in ("name", "key", "idx"):
+        if hasattr(key, attribute):
+            return getattr(key, attribute)
+    return key

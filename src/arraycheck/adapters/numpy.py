@@ -1,0 +1,96 @@
+"""NumPy: arrays and scalars, with memmaps, matrices, masked arrays and structured arrays."""
+
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..core.blocks import Index, unravel
+from ..core.dtypes import DTYPES, DType, dtype_named
+from ..core.partial import EVERYTHING, Partial
+from ..core.parts import by_blocks, complete
+from ..core.refusals import UnsupportedError
+from ..core.stats import Description, Stats
+from ..core.trees import Children
+from ..kernels import cpu, host
+from ..kernels.host import HostArray
+from .base import Adapter, Source
+
+# Elements converted at a time, where an array cannot be read in place.
+CONVERSION_BLOCK = 1 << 20
+
+_NOT_NUMBERS = {
+    "U": "strings",
+    "T": "strings",
+    "S": "byte strings",
+    "O": "Python objects; if they are numbers, convert them with astype(float)",
+    "M": "dates",
+    "m": "durations",
+    "V": "untyped bytes; view it as the dtype that they have",
+}
+
+_dtypes: dict[np.dtype[Any], DType] = {}  # `dtype.name` is slow
+
+
+def dtype_of(dtype: np.dtype[Any]) -> DType:
+    """Look up a NumPy or ml_dtypes dtype, or refuse it."""
+    if (found := _dtypes.get(dtype)) is None:
+        if dtype.name not in DTYPES and dtype.kind in _NOT_NUMBERS and dtype.isbuiltin != 2:
+            msg = f"an array of dtype {dtype} holds {_NOT_NUMBERS[dtype.kind]}"
+            raise UnsupportedError(msg)
+        found = _dtypes[dtype] = dtype_named(dtype.name)
+    return found
+
+
+class NumPyAdapter(Adapter):
+    """Reads every layout in place. A structured array is a tree of its fields."""
+
+    name = "numpy"
+    EXACT_TYPES = (np.ndarray, np.memmap, np.float64, np.float32)
+
+    def handles(self, cls: type) -> bool:
+        return issubclass(cls, (np.ndarray, np.generic, np.ufunc)) and not issubclass(
+            cls, (str, bytes)
+        )
+
+    def _children(self, x: Any) -> Children | None:
+        if isinstance(x, np.ufunc) or x.dtype.names == ("float0",):  # JAX's gradient of an int
+            return ()
+        return [(field, x[field]) for field in x.dtype.names] if x.dtype.names else None
+
+    def _open(self, x: Any) -> Source:
+        data = np.asarray(x)
+        dtype = dtype_of(data.dtype)
+        description = Description(self.name, "cpu", dtype.name, data.shape)
+        masked = sys.modules.get("numpy.ma")
+        if masked and isinstance(x, masked.MaskedArray) and masked.getmask(x) is not masked.nomask:
+            mask = np.asarray(masked.getmask(x))
+            return Source(description, functools.partial(_read_masked, data, mask, dtype))
+        return Source(description, functools.partial(host.read, data, dtype))
+
+    def _shortcut(self, x: Any, name: str | None) -> Stats | None:
+        dtype = _dtypes.get(x.dtype) if type(x) is np.ndarray else None
+        if dtype is None or 0 in x.strides:
+            return None
+        partial = cpu.reduce(x, dtype, EVERYTHING)
+        if partial is None:
+            return None
+        description = tuple.__new__(Description, ("numpy", "cpu", dtype.name, x.shape))
+        return Stats(name, description, partial)
+
+
+def _read_masked(data: HostArray, mask: HostArray, dtype: DType, wanted: int) -> Iterable[Partial]:
+    def read(index: Index) -> Iterable[Partial]:
+        block, kept = (data[index], ~mask[index]) if index else (data, ~mask)
+        result = complete(host.read(block[kept], dtype, wanted), wanted)
+        if result.first_bad is not None:
+            position = int(np.flatnonzero(kept)[result.first_bad[0]])
+            result = result._replace(first_bad=unravel(position, kept.shape))
+        yield result
+
+    return by_blocks(data.shape, CONVERSION_BLOCK // 2, read, wanted)
+
+
+NUMPY = NumPyAdapter()

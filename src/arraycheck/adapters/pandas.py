@@ -1,0 +1,75 @@
+"""pandas: a Series is an array, and a DataFrame a tree of its columns."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..core.blocks import Index
+from ..core.dtypes import DType
+from ..core.partial import Partial, merge
+from ..core.parts import by_blocks, complete
+from ..core.refusals import UnsupportedError
+from ..core.stats import Description
+from ..core.trees import Children
+from ..kernels import host
+from .base import Adapter, Source
+from .numpy import CONVERSION_BLOCK, NUMPY, dtype_of
+
+
+class PandasAdapter(Adapter):
+    """A missing value counts as NaN: nullable columns store the result of 0/0 as missing."""
+
+    name = "pandas"
+
+    def handles(self, cls: type) -> bool:
+        return issubclass(
+            cls, (pd.DataFrame, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)
+        )
+
+    def _children(self, x: Any) -> Children | None:
+        return x.items() if isinstance(x, pd.DataFrame) else None
+
+    def _open(self, x: Any) -> Source:
+        if isinstance(x.dtype, np.dtype):
+            return NUMPY._open(np.asarray(x)).held_by(self.name)
+        values = getattr(x, "array", x)
+        storage = _storage(x.dtype)
+        dtype = dtype_of(storage)
+
+        def read(wanted: int) -> Iterable[Partial]:
+            def read_block(index: Index) -> Iterable[Partial]:
+                yield _read_nullable(values[index[0]], storage, dtype, wanted)
+
+            return by_blocks((len(x),), CONVERSION_BLOCK // 2, read_block, wanted)
+
+        return Source(Description(self.name, "cpu", dtype.name, (len(x),)), read)
+
+
+def _storage(dtype: Any) -> np.dtype[Any]:
+    """Return the NumPy dtype of an extension array's values."""
+    if isinstance(dtype, pd.CategoricalDtype):
+        storage = getattr(dtype.categories.dtype, "numpy_dtype", dtype.categories.dtype)
+    elif isinstance(dtype, pd.SparseDtype):
+        storage = dtype.subtype
+    else:
+        storage = getattr(dtype, "numpy_dtype", None)
+    if not isinstance(storage, np.dtype) or storage.kind not in "biufc":
+        msg = f"a column of dtype {dtype} does not hold plain numbers"
+        raise UnsupportedError(msg)
+    return storage
+
+
+def _read_nullable(block: Any, storage: np.dtype[Any], dtype: DType, wanted: int) -> Partial:
+    missing = np.asarray(block.isna())
+    present = np.asarray(block[~missing], dtype=storage)
+    result = complete(host.read(present, dtype, wanted), wanted)
+    if result.first_bad is not None:
+        result = result._replace(first_bad=(int(np.flatnonzero(~missing)[result.first_bad[0]]),))
+    count = int(np.count_nonzero(missing))
+    first = (int(missing.argmax()),) if count else None
+    return merge([result, Partial(count, num_nan=count, first_bad=first)])
+
+
+ADAPTER = PandasAdapter()

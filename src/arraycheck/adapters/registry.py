@@ -1,0 +1,110 @@
+"""Which adapter serves an object."""
+
+import functools
+import importlib
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from ..core import trees
+from ..core.refusals import UnsupportedError, type_name
+from .base import Adapter, Source
+from .generic import ARRAY_API, EXPORTER
+from .numpy import NUMPY
+from .python import PYTHON
+
+ENTRY_POINT_GROUP = "arraycheck.adapters"
+
+# A library's adapter is imported only after the library: until then, none of its arrays exist.
+_OPTIONAL = {
+    "torch": "torch",
+    "jax": "jax",
+    "cupy": "cupy",
+    "dask.array": "dask",
+    "scipy.sparse": "scipy",
+    "pandas": "pandas",
+    "xarray": "xarray",
+}
+
+# The commonest types are known from the start, so that they never wait for the plugin search.
+known: dict[type, Adapter | None] = {
+    **dict.fromkeys(NUMPY.EXACT_TYPES, NUMPY),
+    **dict.fromkeys(PYTHON.EXACT_TYPES, PYTHON),
+    **dict.fromkeys((dict, str, type(None)), None),
+}
+# Classes made at run time, one per module instance in torch.fx for example, are free to go.
+_found: "weakref.WeakKeyDictionary[type, Adapter | None]" = weakref.WeakKeyDictionary()
+
+
+def adapter_for(x: object) -> Adapter | None:
+    """Return the adapter that handles `x`, if any."""
+    cls = type(x)
+    if cls in known:
+        return known[cls]
+    try:
+        return _found[cls]
+    except KeyError:
+        adapter = _found[cls] = next((a for a in _candidates() if a.handles(cls)), None)
+        return adapter
+
+
+def children_of(x: Any) -> trees.Children | None:
+    """Return what a container holds, or None if `x` is to be read as an array (or refused)."""
+    adapter = adapter_for(x)
+    if adapter is not None:
+        return adapter._children(x)
+    if type(x) is not dict:
+        # Any class can be made a pytree at any time, so this is asked afresh.
+        for library in _imported():
+            if (children := library._registered_children(x)) is not None:
+                return children
+    children = trees.children_of(x)
+    return () if children is None and trees.holds_nothing(x) else children
+
+
+def open_array(x: Any) -> Source:
+    """Describe a leaf, or raise if it cannot be read."""
+    adapter = adapter_for(x)
+    if adapter is not None:
+        return adapter._open(x)
+    problem = f"{type_name(type(x))} is not an array, a number or a container of them"
+    if isinstance(x, Iterator):
+        problem += "; pass list(...) or dict(...) of it, since reading it would use it up"
+    raise UnsupportedError(problem)
+
+
+def _candidates() -> Iterator[Adapter]:
+    yield from _plugins()
+    yield from _imported()
+    yield from (NUMPY, PYTHON, ARRAY_API, EXPORTER)
+
+
+def _imported() -> Iterator[Adapter]:
+    return (_built_in(module) for library, module in _OPTIONAL.items() if sys.modules.get(library))
+
+
+@functools.cache
+def _built_in(module: str) -> Adapter:
+    adapter: Adapter = importlib.import_module(f"{__package__}.{module}").ADAPTER
+    return adapter
+
+
+@functools.cache
+def _plugins() -> tuple[Adapter, ...]:
+    from importlib.metadata import entry_points
+
+    adapters = []
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        try:
+            adapter = entry.load()()
+            if not (isinstance(adapter, Adapter) and isinstance(adapter.name, str)):
+                msg = "it is not a subclass of arraycheck.Adapter with a name"
+                raise TypeError(msg)
+        except Exception as error:  # one broken package must not stop every check
+            problem = f"arraycheck cannot use the adapter {entry.name} = {entry.value}: {error!r}"
+            warnings.warn(problem, RuntimeWarning, stacklevel=1)
+        else:
+            adapters.append(adapter)
+    return tuple(adapters)

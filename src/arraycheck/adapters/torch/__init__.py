@@ -1,0 +1,5 @@
+"""PyTorch."""
+
+from .tensors import TorchAdapter
+
+ADAPTER = TorchAdapter()

@@ -1,0 +1,57 @@
+"""PyTorch's sparse layouts."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ...core.dtypes import DType
+from ...core.partial import Partial
+from ...core.parts import complete
+from ..base import Source
+from ..sparse import with_implicit_zeros
+
+
+def read_sparse(
+    open_dense: Callable[[Any], Source], x: Any, dtype: DType, wanted: int
+) -> Iterable[Partial]:
+    """Read the stored values of `x`, and count the rest as zeros."""
+    x = x.detach()
+    if x.layout == torch.sparse_coo:
+        x = x.coalesce()
+    stored = complete(open_dense(x.values()).read(wanted), wanted)
+    if stored.first_bad is not None and not wanted:
+        if x.layout == torch.sparse_coo:
+            # Coalesced entries are in C order already.
+            entry, *dense = stored.first_bad
+            first_bad = (*x.indices()[:, entry].tolist(), *dense)
+        else:
+            first_bad = _first_bad_compressed(x)
+        stored = stored._replace(first_bad=first_bad)
+    yield with_implicit_zeros(stored, tuple(x.shape), dtype)
+
+
+def _first_bad_compressed(x: Any) -> tuple[int, ...]:
+    by_row = x.layout in (torch.sparse_csr, torch.sparse_bsr)
+    starts = x.crow_indices() if by_row else x.ccol_indices()
+    minors = x.col_indices() if by_row else x.row_indices()
+    values = x.values()
+    bad = ~torch.isfinite(values.float() if values.element_size() == 1 else values)
+
+    # The axes of `values` are the batch, the entry, the block if any, and the dense ones.
+    batch_dims = starts.dim() - 1
+    batch = tuple(bad.flatten(batch_dims).any(-1).nonzero()[0].tolist())
+    entry, *rest = bad[batch].nonzero().unbind(1)
+    major = torch.searchsorted(starts[batch].long(), entry.contiguous(), right=True) - 1
+    minor = minors[batch][entry].long()
+    row, column = (major, minor) if by_row else (minor, major)
+    if x.layout in (torch.sparse_bsr, torch.sparse_bsc):
+        height, width = values.shape[batch_dims + 1 : batch_dims + 3]
+        row, column, rest = row * height + rest[0], column * width + rest[1], rest[2:]
+
+    first = []
+    candidates = torch.ones_like(row, dtype=torch.bool)
+    for axis in (row, column, *rest):
+        first.append(int(axis[candidates].min()))
+        candidates &= axis == first[-1]
+    return (*batch, *first)

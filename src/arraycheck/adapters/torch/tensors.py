@@ -1,0 +1,177 @@
+"""PyTorch tensors and modules."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.blocks import Index
+from ...core.dtypes import DTYPES, DType, dtype_named
+from ...core.parts import Part, by_blocks
+from ...core.refusals import UnreadableError, UnsupportedError, type_name
+from ...core.stats import Description
+from ...core.trees import Children
+from ...kernels.buffers import Buffer, as_numpy
+from ..base import Adapter, Source
+from ..numpy import CONVERSION_BLOCK
+from .sparse import read_sparse
+
+_LANES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PACKED_FLOAT4 = "float4_e2m1fn_x2"
+
+
+class TorchAdapter(Adapter):
+    """Reads a tensor's memory by its address.
+
+    `Tensor.numpy` would do too, but it leaves the storage unable to be resized ever after.
+    """
+
+    name = "torch"
+
+    def handles(self, cls: type) -> bool:
+        return issubclass(cls, (torch.Tensor, torch.nn.Module, torch.Generator))
+
+    def dtype(self, x: Any) -> str:
+        return _dtype_name(x.dtype)
+
+    def device(self, x: Any) -> str:
+        if x.is_cpu:
+            return "cpu"
+        return f"gpu:{x.device.index}" if x.is_cuda else str(x.device)
+
+    def host_view(self, x: Any) -> np.ndarray[Any, Any] | None:
+        buffer = buffer_of(x) if x.is_cpu else None
+        return None if buffer is None else as_numpy(buffer)
+
+    def bits(self, x: Any) -> Any:
+        # A 1-element slice counts as contiguous whatever its stride, which `view` then refuses.
+        x = x if x.stride(0) == 1 else x.clone(memory_format=torch.contiguous_format)
+        return x.view(_LANES[x.element_size() // (2 if x.is_complex() else 1)])
+
+    def _children(self, x: Any) -> Children | None:
+        if isinstance(x, torch.Tensor):
+            return enumerate(x.detach().unbind()) if x.is_nested else None
+        if isinstance(x, torch.Generator):
+            return ()
+        return [*x.named_parameters(), *x.named_buffers()]
+
+    def _open(self, x: Any) -> Source:
+        if type(x) is not torch.Tensor and (wrapped := self._open_subclass(x)) is not None:
+            return wrapped
+        if x.is_meta:
+            msg = "it is a meta tensor, which has a shape but no values"
+            raise UnreadableError(msg)
+        if x.is_quantized:
+            whole = x.qscheme() != torch.per_tensor_affine  # the others cannot be sliced
+            return self._open_converted(x, "float32", torch.dequantize, whole=whole)
+        if x.is_mkldnn:
+            return self._open_converted(x, self.dtype(x), torch.Tensor.to_dense, whole=True)
+        if self.dtype(x) == _PACKED_FLOAT4:
+            return self._open_float4(x)
+        dtype = dtype_named(self.dtype(x))
+        if dtype.bits < 8:
+            msg = f"{x.dtype} is a placeholder, with no defined layout"
+            raise UnsupportedError(msg)
+        description = Description(self.name, self.device(x), dtype.name, tuple(x.shape))
+        if x.layout != torch.strided:
+            return Source(description, functools.partial(read_sparse, self._open, x, dtype))
+        _require_memory(x)
+        if x.is_neg() or x.is_conj():
+            return self._open_converted(x, dtype.name, lambda t: t.resolve_conj().resolve_neg())
+        return Source(description, functools.partial(self._read, x, dtype))
+
+    def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
+        try:
+            return list(super()._read_on_device(x.detach(), dtype, wanted))
+        except RuntimeError as error:
+            if buffer_of(x) is not None:
+                raise
+            msg = f"PyTorch cannot give the values of this {type_name(type(x))}: {error}"
+            raise UnreadableError(msg) from error
+
+    def _open_subclass(self, x: Any) -> Source | None:
+        if torch.nn.parameter.is_lazy(x):
+            msg = "it belongs to a lazy module that has not run yet, and has no values"
+            raise UnreadableError(msg)
+        distributed = sys.modules.get("torch.distributed.tensor")
+        if distributed and isinstance(x, distributed.DTensor):
+            whole = x.device_mesh.size() == 1 or all(p.is_replicate() for p in x.placements)
+            local = self._open(x.detach().to_local())
+            return local if whole else local._replace(unread="shards on other processes")
+        return None
+
+    def _open_converted(
+        self, x: Any, dtype: str, convert: Callable[[Any], Any], *, whole: bool = False
+    ) -> Source:
+        """Open a tensor whose memory does not hold its values as they are."""
+        shape = tuple(x.shape)
+
+        def read(wanted: int) -> Iterable[Part]:
+            def read_block(index: Index) -> Iterable[Part]:
+                block = x.detach() if whole else x.detach()[index]
+                return self._open(convert(block)).read(wanted)
+
+            return by_blocks(shape, sys.maxsize if whole else CONVERSION_BLOCK, read_block, wanted)
+
+        return Source(Description(self.name, self.device(x), dtype, shape), read)
+
+    def _open_float4(self, x: Any) -> Source:
+        """Open a tensor that has two values in each byte, as one with a last axis twice as long."""
+        dtype = DTYPES["float4_e2m1fn"]
+        packed = torch.atleast_1d(x.detach().view(torch.uint8))
+        _require_memory(packed)
+
+        def read(wanted: int) -> Iterable[Part]:
+            def read_block(index: Index) -> Iterable[Part]:
+                block = packed[index]
+                return self._read(torch.stack([block & 15, block >> 4]), dtype, wanted)
+
+            # The type has no NaN or Inf, so there is no index to keep track of.
+            return by_blocks(packed.shape, CONVERSION_BLOCK, read_block, wanted)
+
+        shape = (*packed.shape[:-1], 2 * packed.shape[-1])
+        return Source(Description(self.name, self.device(x), dtype.name, shape), read)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _storage(x: Any) -> Any:
+    """Return the storage that holds the values of `x`, or None if it only stands for them."""
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    try:
+        storage = x.untyped_storage()
+        return storage if storage.data_ptr() or not storage.nbytes() else None
+    except RuntimeError:  # inside torch.func transforms, or on a lazy device
+        return None
+
+
+def _require_memory(x: Any) -> None:
+    storage = _storage(x)
+    if storage is None or not x.numel():
+        return
+    if x.is_contiguous():
+        span = x.numel()
+    else:
+        span = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    if (x.storage_offset() + span) * x.element_size() > storage.nbytes():
+        msg = "its storage has been freed or shrunk, as FSDP does between uses of a parameter"
+        raise UnreadableError(msg)
+
+
+def buffer_of(x: Any) -> Buffer | None:
+    """Return the memory of a strided tensor, if it has any."""
+    storage = _storage(x)
+    if storage is None:
+        return None
+    dtype = DTYPES[_dtype_name(x.dtype)]
+    size = x.element_size()
+    return Buffer(
+        x.data_ptr(), tuple(x.shape), tuple([s * size for s in x.stride()]), dtype, storage
+    )

@@ -1,0 +1,115 @@
+"""The dtype table: one name and one bit layout per element type, for every library."""
+
+from typing import Literal, NamedTuple
+
+from .floats import ldexp
+from .refusals import UnsupportedError
+
+# "ufloat" has no sign bit. "longdouble" has a layout that depends on the platform.
+Kind = Literal["bool", "int", "uint", "float", "ufloat", "longdouble"]
+
+
+class DType(NamedTuple):
+    """An element type. For a complex one, the layout is that of each of its two parts.
+
+    A float's *code* is its bits without the sign. Codes order as magnitudes do.
+    """
+
+    name: str
+    kind: Kind
+    bits: int
+    parts: int = 1
+    mantissa: int = 0
+    bias: int = 0
+    max_finite: int = 0  # the largest code that is a number
+    infinity: int | None = None  # the code of Inf
+    negative_zero_is_nan: bool = False
+
+    @property
+    def part_bytes(self) -> int:
+        """The storage of one part. Types narrower than a byte are stored one to a byte."""
+        return -(-self.bits // 8)
+
+    @property
+    def itemsize(self) -> int:
+        """The storage of one element."""
+        return self.part_bytes * self.parts
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it is a real or complex floating-point type."""
+        return self.kind in ("float", "ufloat", "longdouble")
+
+    def decode(self, key: int) -> float:
+        """Return the value of a finite code with its sign applied."""
+        if self.mantissa == 0:
+            return ldexp(1.0, key - self.bias)
+        exponent = max(abs(key) >> self.mantissa, 1)
+        significand = abs(key) - ((exponent - 1) << self.mantissa)
+        return ldexp(-significand if key < 0 else significand, exponent - self.bias - self.mantissa)
+
+
+def _float(name: str, exponent: int, mantissa: int, specials: str, bias: int = 0) -> DType:
+    signed = specials != "unsigned"
+    top = (1 << (exponent + mantissa)) - 1
+    infinity = top - ((1 << mantissa) - 1) if specials == "ieee" else None
+    if infinity is not None:
+        max_finite = infinity - 1
+    else:
+        max_finite = top - 1 if specials in ("top is nan", "unsigned") else top
+    return DType(
+        name,
+        "float" if signed else "ufloat",
+        bits=signed + exponent + mantissa,
+        mantissa=mantissa,
+        bias=bias or (1 << (exponent - 1)) - 1,
+        max_finite=max_finite,
+        infinity=infinity,
+        negative_zero_is_nan=specials == "-0 is nan",
+    )
+
+
+_REALS = [
+    _float("float64", 11, 52, "ieee"),
+    _float("float32", 8, 23, "ieee"),
+    _float("float16", 5, 10, "ieee"),
+    _float("bfloat16", 8, 7, "ieee"),
+    _float("float8_e5m2", 5, 2, "ieee"),
+    _float("float8_e4m3", 4, 3, "ieee"),
+    _float("float8_e3m4", 3, 4, "ieee"),
+    _float("float8_e4m3fn", 4, 3, "top is nan"),
+    _float("float8_e4m3fnuz", 4, 3, "-0 is nan", bias=8),
+    _float("float8_e4m3b11fnuz", 4, 3, "-0 is nan", bias=11),
+    _float("float8_e5m2fnuz", 5, 2, "-0 is nan", bias=16),
+    _float("float8_e5m3fnu", 5, 3, "unsigned"),
+    _float("float8_e8m0fnu", 8, 0, "unsigned"),
+    _float("float6_e3m2fn", 3, 2, "none"),
+    _float("float6_e2m3fn", 2, 3, "none"),
+    _float("float4_e2m1fn", 2, 1, "none"),
+    DType("float96", "longdouble", 96),
+    DType("float128", "longdouble", 128),
+    DType("bool", "bool", 8),
+    *(DType(f"int{bits}", "int", bits) for bits in (1, 2, 4, 8, 16, 32, 64)),
+    *(DType(f"uint{bits}", "uint", bits) for bits in (1, 2, 4, 8, 16, 32, 64)),
+]
+DTYPES = {dtype.name: dtype for dtype in _REALS}
+DTYPES |= {
+    name: DTYPES[part]._replace(name=name, parts=2)
+    for name, part in [
+        ("complex32", "float16"),
+        ("bcomplex32", "bfloat16"),
+        ("complex64", "float32"),
+        ("complex128", "float64"),
+        ("complex192", "float96"),
+        ("complex256", "float128"),
+    ]
+}
+
+
+def dtype_named(name: str) -> DType:
+    """Look a dtype up, or refuse it."""
+    try:
+        return DTYPES[name]
+    except KeyError:
+        msg = f"dtype {name} is not a floating-point, complex, integer or bool type that is known"
+        raise UnsupportedError(msg) from None

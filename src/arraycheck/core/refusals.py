@@ -1,0 +1,17 @@
+"""Why an input cannot be checked. The caller adds the path and raises the built-in base class."""
+
+
+class UnsupportedError(TypeError):
+    """The object does not hold numbers that arraycheck knows. `skip_unknown` passes over it."""
+
+
+class UnreadableError(ValueError):
+    """The object is an array of numbers, but they are not there to be read."""
+
+
+def type_name(cls: type) -> str:
+    """Name a class as its user would."""
+    module = cls.__module__
+    return (
+        cls.__qualname__ if module in ("builtins", "__main__") else f"{module}.{cls.__qualname__}"
+    )

@@ -1,0 +1,96 @@
+"""Walking nested containers down to their leaves, with a unique dotted path for each."""
+
+import dataclasses
+import functools
+import inspect
+from collections import UserString
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
+from types import SimpleNamespace
+from typing import Any
+
+from .display import printable
+
+MAX_DEPTH = 100
+
+Children = Iterable[tuple[object, Any]]
+
+
+def is_text(x: object) -> bool:
+    """Whether `x` is a string."""
+    return isinstance(x, (str, bytes, UserString))
+
+
+def holds_nothing(x: object) -> bool:
+    """Whether `x` is None, a string or a function.
+
+    Being callable is not enough: a model is callable, and holds its weights.
+    """
+    if x is None or is_text(x) or isinstance(x, type):
+        return True
+    return callable(x) and inspect.isroutine(inspect.unwrap(x))
+
+
+def children_of(x: Any) -> Children | None:
+    """Return the keys and contents of a standard container, or None if `x` is not one."""
+    if isinstance(x, Mapping):
+        return x.items()
+    if isinstance(x, tuple) and hasattr(x, "_fields"):
+        return zip(x._fields, x, strict=True)
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        # Attributes that are not fields, set by __post_init__ say, hold arrays too.
+        names = [field.name for field in dataclasses.fields(x)] + list(getattr(x, "__dict__", ()))
+        return [(n, getattr(x, n, None)) for n in dict.fromkeys(names) if not n.startswith("__")]
+    if isinstance(x, (Sequence, ValuesView)) and not is_text(x):
+        return enumerate(x)
+    if isinstance(x, SimpleNamespace):
+        return vars(x).items()
+    if isinstance(x, functools.partial):
+        return [("args", x.args), ("keywords", x.keywords)]
+    return None
+
+
+def join(prefix: str | None, path: str) -> str:
+    """Join two pieces of a path, either of which may be missing."""
+    return f"{prefix}.{path}" if prefix and path else prefix or path
+
+
+def walk(
+    root: Any, children: Children, expand: Callable[[Any], Children | None], name: str | None
+) -> Iterator[tuple[str, Any]]:
+    """Yield the path and value of each leaf below `root`, whose own `children` are given.
+
+    `expand` gives a node's children, or None for a leaf. Where two paths would be the same, as
+    for the keys ``1`` and ``"1"``, the later ones end in ``#2``, ``#3`` and so on.
+    """
+    taken: dict[str, int] = {}
+    # Each entry keeps its node alive, so that no id on the way down is reused.
+    stack = [("", root, iter(children))]
+    while stack:
+        prefix, _, remaining = stack[-1]
+        entry = next(remaining, None)
+        if entry is None:
+            stack.pop()
+            continue
+        key, node = entry
+        path = f"{prefix}.{key}" if len(stack) > 1 else str(key)
+        below = expand(node)
+        if below is None:
+            yield _unique(path, taken), node
+        elif any(node is ancestor for _, ancestor, _ in stack):
+            msg = f"cannot check '{printable(join(name, path))}': the tree contains itself there"
+            raise ValueError(msg)
+        elif len(stack) >= MAX_DEPTH:
+            start = printable(join(name, path)[:60])
+            msg = f"cannot check '{start}...': the tree nests deeper than {MAX_DEPTH} levels"
+            raise ValueError(msg)
+        else:
+            stack.append((path, node, iter(below)))
+
+
+def _unique(path: str, taken: dict[str, int]) -> str:
+    unique = path
+    while unique in taken:
+        taken[path] += 1
+        unique = f"{path}#{taken[path]}"
+    taken[unique] = 1
+    return unique

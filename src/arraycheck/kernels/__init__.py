@@ -1,0 +1,1 @@
+"""Which kernel can take a buffer, and its launch."""

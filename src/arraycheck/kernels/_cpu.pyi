@@ -1,0 +1,22 @@
+from typing import Any
+
+def instruction_sets() -> tuple[str, ...]:
+    """Name the sets that this CPU runs, the best last."""
+
+def plan(
+    instruction_set: int,
+    kind: int,
+    part_bytes: int,
+    parts: int,
+    mantissa: int,
+    bias: int,
+    max_finite: int,
+    infinity: int,
+    negative_zero_is_nan: bool,
+    swapped: bool,
+    /,
+) -> object | None:
+    """Pick the loops for an element type, if there are any."""
+
+def reduce(plan: object, buffer: Any, wanted: int, max_threads: int, /) -> tuple[Any, ...]:
+    """Return the fields of a `Partial`. With `max_threads` 0, every usable CPU may work."""

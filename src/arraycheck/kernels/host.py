@@ -1,0 +1,48 @@
+"""Reading host memory: on the CPU kernel where it can, else on the core through NumPy."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import DType
+from ..core.partial import Partial
+from ..core.refusals import UnreadableError
+from . import cpu
+
+HostArray = np.ndarray[Any, Any]
+
+
+def read(x: HostArray, dtype: DType, wanted: int) -> Iterable[Partial]:
+    """Read `x`, whose bytes hold elements of `dtype` whatever NumPy calls them."""
+    if x.itemsize != dtype.itemsize:
+        msg = f"its memory has {x.itemsize}-byte elements, which cannot be {dtype.name}"
+        raise UnreadableError(msg)
+    if 0 in x.strides and x.size > 1:
+        # A broadcast axis is read once. Its first bad element is at index 0 of that axis.
+        once = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
+        if times := x.size // once.size - 1:
+            return (part.repeated(times + 1) for part in read(once, dtype, wanted))
+    result = cpu.reduce(x, dtype, wanted)
+    return _read_on_core(x, dtype, wanted) if result is None else (result,)
+
+
+def _read_on_core(x: HostArray, dtype: DType, wanted: int) -> Iterable[Partial]:
+    from ..core import reduction  # array-api-compat is slow to import
+
+    if dtype.kind == "bool":
+        x = x.view(np.bool_)
+    bits = functools.partial(_bits, dtype)
+    means = reduction.Means(bits=bits, block_size=reduction.HOST_BLOCK)
+    return reduction.reduce(x, dtype, wanted, means)
+
+
+def _bits(dtype: DType, block: HostArray) -> HostArray:
+    lane = np.dtype(f"i{dtype.part_bytes}")
+    stored = lane if block.dtype.isnative else lane.newbyteorder()
+    bits: HostArray = np.ascontiguousarray(block).view(stored).astype(lane, copy=False)
+    if dtype.is_float or dtype.bits >= 8:
+        return bits
+    spare = 8 - dtype.bits
+    return (bits << spare) >> spare if dtype.kind == "int" else bits & ((1 << dtype.bits) - 1)

@@ -1,0 +1,167 @@
+"""From any input to its statistics: find the leaves, open each, read them, merge."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .adapters import registry
+from .adapters.base import Source
+from .core import trees
+from .core.display import printable
+from .core.partial import EVERYTHING, INF, NAN, Partial
+from .core.parts import Part, collect
+from .core.refusals import UnreadableError, UnsupportedError, type_name
+from .core.stats import Stats, tree_stats
+
+_known_adapters = registry.known
+
+
+def stats(x: Any, name: str | None = None, *, skip_unknown: bool = False) -> Stats:
+    """Measure an array, a number, or a tree of them, in one pass over its memory.
+
+    Parameters
+    ----------
+    x
+        An array of any library, a number, or a tree of them: mappings, sequences, named tuples,
+        dataclasses, JAX pytrees and PyTorch modules.
+    name
+        A name to show in the result.
+    skip_unknown
+        List the objects of a tree that are not numbers in `Stats.skipped`, rather than raise.
+
+    Raises
+    ------
+    TypeError
+        If `x`, or something in it, does not hold numbers.
+    ValueError
+        If its numbers cannot be read (a meta tensor, a deleted array), or the tree has no end.
+
+    Examples
+    --------
+    >>> import arraycheck as ac, numpy as np
+    >>> ac.stats(np.array([[1.0, 2.0], [0.0, 5.0]], np.float32))
+    float32[2, 2] cpu | ok | 0 to 5, mean 2, norm 5.477, 1 zero
+    >>> ac.stats({"w": [1.0, np.inf], "b": 0.5}).leaves["w"].first_bad
+    (1,)
+    """
+    if name is not None and not isinstance(name, str):
+        msg = f"name must be a string, not {type_name(type(name))}; put several arrays in a list"
+        raise TypeError(msg)
+    adapter = _known_adapters.get(type(x))
+    if adapter is not None and (result := adapter._shortcut(x, name)) is not None:
+        return result
+
+    opened = _open(x, name, skip_unknown=skip_unknown)
+    leaves = {}
+    for (path, source), partial in zip(
+        opened.sources.items(), opened.read(EVERYTHING), strict=True
+    ):
+        unread = (source.unread,) if source.unread else ()
+        leaves[path] = Stats(
+            trees.join(name, path) or name, source.described(), partial, None, unread
+        )
+    if not opened.is_tree:
+        return leaves[""]
+    partly = [f"{path} ({piece})" for path, leaf in leaves.items() for piece in leaf.skipped]
+    return tree_stats(name, leaves, (*opened.skipped, *partly))
+
+
+def has_nan(x: Any) -> bool:
+    """Return whether an array or tree holds a NaN. It may stop at the first.
+
+    Examples
+    --------
+    >>> import arraycheck as ac
+    >>> ac.has_nan([0.0, 0.1, float("nan")]), ac.has_nan([0.0, float("inf"), 0.5])
+    (True, False)
+    """
+    return _search(x, NAN)
+
+
+def has_inf(x: Any) -> bool:
+    """Return whether an array or tree holds +Inf or -Inf. It may stop at the first.
+
+    Examples
+    --------
+    >>> import arraycheck as ac
+    >>> ac.has_inf([0.0, 0.1, float("nan")]), ac.has_inf([0.0, float("inf"), 0.5])
+    (False, True)
+    """
+    return _search(x, INF)
+
+
+def all_finite(x: Any) -> bool:
+    """Return whether an array or tree is free of NaN and Inf. It may stop at the first.
+
+    Examples
+    --------
+    >>> import arraycheck as ac
+    >>> ac.all_finite({"loss": 0.25, "grads": [[1.0, -2.0]]})
+    True
+    """
+    return not _search(x, NAN | INF)
+
+
+def _search(x: Any, wanted: int) -> bool:
+    opened = _open(x, None, skip_unknown=None)
+    if any(partial.has(wanted) for partial in opened.read(wanted)):
+        return True
+    for path, source in opened.sources.items():
+        if source.unread:
+            cause = f"it has {source.unread}; stats() measures what is here and lists the rest"
+            raise ValueError(_cannot_check(path, cause))
+    return False
+
+
+class _Opened(NamedTuple):
+    """An input whose leaves have all been found fit to read."""
+
+    name: str | None
+    is_tree: bool
+    sources: dict[str, Source]
+    skipped: list[str]
+
+    def read(self, wanted: int) -> list[Partial]:
+        return collect((self._parts(path, wanted) for path in self.sources), wanted)
+
+    def _parts(self, path: str, wanted: int) -> Iterator[Part]:
+        try:
+            yield from self.sources[path].read(wanted)
+        except (UnsupportedError, UnreadableError) as error:
+            raise _with_path(error, trees.join(self.name, path)) from error.__cause__
+
+
+def _open(x: Any, name: str | None, *, skip_unknown: bool | None) -> _Opened:
+    """Open every leaf. `skip_unknown` is None if the caller has no such option."""
+    children = registry.children_of(x)
+    leaves: Iterable[tuple[str, Any]]
+    if children is None:
+        leaves = [("", x)]
+    elif children == () and trees.children_of(x) is None:
+        what = "None" if x is None else f"a {type_name(type(x))}"
+        cause = f"{what} holds no numbers; expected an array, a number or a tree of them"
+        raise TypeError(_cannot_check(name, cause))
+    else:
+        leaves = trees.walk(x, children, registry.children_of, name)
+
+    opened = _Opened(name, children is not None, {}, [])
+    for path, leaf in leaves:
+        try:
+            opened.sources[path] = registry.open_array(leaf)
+        except (UnsupportedError, UnreadableError) as error:
+            skippable = opened.is_tree and isinstance(error, UnsupportedError)
+            if not (skippable and skip_unknown):
+                offer = skippable and skip_unknown is not None
+                hint = ". To pass over it, use skip_unknown=True" if offer else ""
+                raise _with_path(error, trees.join(name, path), hint) from error.__cause__
+            opened.skipped.append(path)
+    return opened
+
+
+def _with_path(error: Exception, path: str, hint: str = "") -> Exception:
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(_cannot_check(path, f"{error}{hint}"))
+
+
+def _cannot_check(path: str | None, cause: str) -> str:
+    subject = f"'{printable(path)}'" if path else "the input"
+    return f"cannot check {subject}: {cause}"

@@ -1,0 +1,33 @@
+"""The `allow` argument: which non-finite values are deliberate."""
+
+from collections.abc import Iterable
+
+from ..core.stats import Stats
+
+Allow = str | Iterable[str]
+
+_MEANINGS = {"nan": {"nan"}, "inf": {"+inf", "-inf"}, "+inf": {"+inf"}, "-inf": {"-inf"}}
+_NOTHING: frozenset[str] = frozenset()
+
+
+def parse_allow(allow: Allow) -> frozenset[str]:
+    """Return the allowed kinds, out of ``"nan"``, ``"+inf"`` and ``"-inf"``."""
+    if type(allow) is tuple and not allow:
+        return _NOTHING
+    valid = ", ".join(map(repr, _MEANINGS))
+    if not isinstance(allow, Iterable):
+        msg = f"allow takes one or several of the strings {valid}, not {allow!r}"
+        raise TypeError(msg)
+    kinds: set[str] = set()
+    for word in [allow] if isinstance(allow, str) else allow:
+        if not isinstance(word, str) or word not in _MEANINGS:
+            msg = f"allow takes any of the strings {valid}, not {word!r}"
+            raise ValueError(msg)
+        kinds |= _MEANINGS[word]
+    return frozenset(kinds)
+
+
+def offends(s: Stats, allowed: frozenset[str]) -> bool:
+    """Whether `s` counts a non-finite value of a kind that is not allowed."""
+    counts = {"nan": s.num_nan, "+inf": s.num_posinf, "-inf": s.num_neginf}
+    return any(count and kind not in allowed for kind, count in counts.items())

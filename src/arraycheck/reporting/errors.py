@@ -1,0 +1,46 @@
+"""The error that a failed check raises, and its message."""
+
+from typing import Any
+
+from ..core import display
+from ..core.stats import Stats
+
+_MAX_LEAVES = 5
+
+
+class NonFiniteError(FloatingPointError):
+    """A checked array holds a NaN or Inf that was not allowed.
+
+    Attributes
+    ----------
+    stats
+        The statistics of the array or tree. The error keeps no other copy of the data.
+    """
+
+    __module__ = "arraycheck"
+
+    def __init__(self, message: str, stats: Stats) -> None:
+        super().__init__(message)
+        self.stats = stats
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.stats), self.__dict__
+
+
+def describe_failure(checked: Stats, offenders: list[Stats], op: str | None) -> str:
+    """Write the message for `checked`, of whose arrays `offenders` failed."""
+    # The first line is worded as PaddlePaddle's, because people search their logs for that.
+    first = offenders[0]
+    counts = f"num_nan={first.num_nan}, num_inf={first.num_inf}, num_zero={first.num_zero}"
+    place = [("device", first.device), ("op", op), ("tensor", first.name), ("dtype", first.dtype)]
+    fields = ", ".join(f"{key}={display.printable(value)}" for key, value in place if value)
+    lines = [f"There are NAN or INF ({counts}) in [{fields}]"]
+    lines += [f"  {display.line(leaf)}" for leaf in offenders[:_MAX_LEAVES]]
+    if checked.leaves:
+        total = display.count(len(checked.leaves), "array")
+        more = "; print the error's .stats for the rest" if len(offenders) > _MAX_LEAVES else ""
+        lines.append(f"  {len(offenders):,} of {total} failed{more}")
+        lines += [f"  {note}" for note in display.skipped(checked)]
+    if not (first.num_nan or first.num_posinf):
+        lines.append("  If the -Inf is a deliberate mask, pass allow='-inf'.")
+    return "\n".join(lines)

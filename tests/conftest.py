@@ -1,0 +1,71 @@
+"""Chooses the backends of a run. See docs/development.md."""
+
+import importlib
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import backends, routes  # noqa: E402
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+for setting in [name for name in os.environ if name.startswith("ARRAYCHECK_")]:
+    del os.environ[setting]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends",
+        help=f"run only the tests of these, and fail if one is missing: {','.join(backends.ALL)}",
+    )
+
+
+def named_backends(config):
+    option = config.getoption("--backends")
+    return option.split(",") if option else None
+
+
+def pytest_configure(config):
+    for name in named_backends(config) or ():
+        if name not in backends.ALL:
+            raise pytest.UsageError(f"no backend {name!r}; there are {', '.join(backends.ALL)}")
+        if problem := backends.missing(name):
+            raise pytest.UsageError(f"backend {name!r} was asked for, but {problem}")
+
+
+def pytest_collection_modifyitems(config, items):
+    named = named_backends(config)
+    kept, dropped = [], []
+    for item in items:
+        needs = [mark.args[0] for mark in item.iter_markers("needs")] or ["numpy"]
+        # A test that needs hardware is listed, as skipped, in its library's own run.
+        owners = {*needs, *(backends.LIBRARY_OF.get(name) for name in needs)}
+        if named and not owners & set(named):
+            dropped.append(item)
+            continue
+        kept.append(item)
+        for name in needs:
+            if name in backends.OPT_IN and name not in (named or ()):
+                item.add_marker(pytest.mark.skip(f"{name} is opt-in: --backends {name}"))
+            elif problem := backends.missing(name):
+                item.add_marker(pytest.mark.skip(f"{name}: {problem}"))
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
+
+
+@pytest.fixture(
+    params=[pytest.param(r, id=r.name, marks=pytest.mark.needs(r.needs)) for r in routes.ALL]
+)
+def route(request, monkeypatch, tmp_path_factory):
+    """Each way that values can reach a kernel or the core."""
+    with request.param.entered(monkeypatch, tmp_path_factory.getbasetemp()):
+        yield request.param
+
+
+def _library(name):
+    return pytest.fixture(name=name.rpartition(".")[2])(lambda: importlib.import_module(name))
+
+
+torch, jax, pandas, xarray = map(_library, ["torch", "jax", "pandas", "xarray"])

@@ -1,0 +1,51 @@
+"""What each backend of the test suite needs, and whether this machine has it."""
+
+import functools
+import importlib
+import shutil
+import warnings
+
+MODULES = {
+    "numpy": [],
+    "strict": ["array_api_strict"],
+    "jax": ["jax"],
+    "torch": ["torch"],
+    "dask": ["dask.array", "distributed"],
+    "cupy": ["cupy"],
+    "ecosystem": ["scipy.sparse", "pandas", "pyarrow", "xarray", "h5py", "safetensors"],
+    "paddle": ["paddle"],
+    "tensorflow": ["tensorflow"],
+    "gpu:cupy": ["cupy"],
+    "gpu:torch": ["torch"],
+    "gpu:jax": ["jax"],
+}
+PROGRAMS = {"native": ["g++"], "neon": ["aarch64-linux-gnu-g++", "qemu-aarch64"]}
+ALL = [*MODULES, *PROGRAMS]
+OPT_IN = {"neon", "paddle", "tensorflow"}
+LIBRARY_OF = {"gpu:cupy": "cupy", "gpu:torch": "torch", "gpu:jax": "jax"}
+
+_HAS_GPU = {
+    "gpu:cupy": lambda cupy: cupy.cuda.runtime.getDeviceCount() > 0,
+    "gpu:torch": lambda torch: torch.cuda.is_available(),
+    "gpu:jax": lambda jax: jax.default_backend() == "gpu",
+}
+
+
+@functools.cache
+def missing(name):
+    """Say what this machine lacks for a backend, or return None."""
+    for program in PROGRAMS.get(name, ()):
+        if not shutil.which(program):
+            return f"{program} is not on the PATH"
+    for module in MODULES.get(name, ()):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                library = importlib.import_module(module)
+        except ImportError as error:
+            return f"{module} cannot be imported ({error})"
+    if name in _HAS_GPU:
+        try:
+            return None if _HAS_GPU[name](library) else "it needs a GPU"
+        except RuntimeError:
+            return "it needs a GPU"
+    return None

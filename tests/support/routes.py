@@ -1,0 +1,211 @@
+"""The ways that values reach a kernel or the core, each taking a NumPy array to start from."""
+
+import contextlib
+import warnings
+
+import numpy as np
+
+import arraycheck as ac
+from arraycheck.kernels import cpu
+
+from . import cases, driver, oracle
+
+STANDARD = {name for name in cases.NUMPY_TYPES if name != "float16" and "long" not in name}
+
+
+def native(x):
+    return np.array(x, x.dtype.newbyteorder("=") if not x.dtype.isnative else x.dtype, order="C")
+
+
+def is_exotic(dtype):
+    part = cases.part_type(dtype)
+    return part.itemsize > 8 or (part.name != "bool" and cases.width(part) < 8)
+
+
+class Route:
+    needs, backend, device, kernel = "numpy", "numpy", "cpu", "cpu"
+    tolerance = None  # that of the contract
+    examples = 25  # random arrays for each dtype
+
+    def __init__(self, name, **overrides):
+        self.name = name
+        vars(self).update(overrides)
+
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        yield
+
+    def has(self, dtype):
+        return True
+
+    def put(self, x):
+        return x
+
+    def kernel_for(self, dtype):
+        return "array-api" if is_exotic(dtype) else self.kernel
+
+
+class Simd(Route):
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        monkeypatch.setenv("ARRAYCHECK_SIMD", self.name)
+        monkeypatch.setattr(cpu, "_plans", {})
+        yield
+
+
+class Driven(Route):
+    """The kernel's sources, built in a way that this interpreter could not load."""
+
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        with driver.Driver(self.name, scratch) as stand_in:
+            monkeypatch.setattr(cpu, "_cpu", stand_in)
+            monkeypatch.setattr(cpu, "_plans", {})
+            yield
+
+
+class ForcedCore(Route):
+    kernel = "array-api"
+
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        from arraycheck.core import reduction
+
+        monkeypatch.setenv("ARRAYCHECK_KERNEL", "array-api")
+        monkeypatch.setattr(reduction, "HOST_BLOCK", 3000)
+        yield
+
+
+class Strict(Route):
+    needs, backend, kernel, examples = "strict", "array_api_strict", "array-api", 12
+
+    def has(self, dtype):
+        return dtype.name in STANDARD and dtype.name not in self.lacks
+
+    def put(self, x):
+        import array_api_strict as xp
+
+        return xp.asarray(native(x), device=xp.Device(self.place))
+
+
+class Torch(Route):
+    needs = backend = "torch"
+    place, examples = "cpu", 12
+
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        from arraycheck.adapters.torch import ADAPTER
+
+        if self.kernel == "array-api":  # as on a device that no kernel serves
+            monkeypatch.setattr(ADAPTER, "host_view", lambda x: None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "ComplexHalf support is experimental")
+            yield
+
+    def has(self, dtype):
+        import torch
+
+        return hasattr(torch, dtype.name) and not is_exotic(dtype)
+
+    def put(self, x):
+        import torch
+
+        dtype = getattr(torch, x.dtype.name)
+        if not x.size:
+            return torch.empty(x.shape, dtype=dtype, device=self.place)
+        if not x.dtype.isnative or min(x.strides, default=0) < 0:
+            x = native(x)
+        memory = torch.from_numpy(cases.span(x)[0]).to(self.place).view(dtype)
+        return memory.as_strided(x.shape, [stride // x.itemsize for stride in x.strides])
+
+
+class Jax(Route):
+    needs = backend = "jax"
+    x64, platform, examples = True, "cpu", 6
+
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        import jax
+
+        from arraycheck.adapters.jax import ADAPTER
+
+        if self.kernel == "array-api":
+            monkeypatch.setattr(ADAPTER, "host_view", lambda x: None)
+        with jax.enable_x64(self.x64):
+            yield
+
+    def has(self, dtype):
+        import jax.numpy as jnp
+
+        wide = cases.part_type(dtype).itemsize == 8
+        unready = dtype.name in ("int1", "uint1", "float6_e2m3fn", "float6_e3m2fn")  # in XLA
+        return hasattr(jnp, dtype.name) and not unready and (self.x64 or not wide)
+
+    def put(self, x):
+        import jax
+
+        return jax.device_put(native(x), jax.devices(self.platform)[0])
+
+
+class Dask(Route):
+    needs = backend = "dask"
+    examples = 4
+
+    def put(self, x):
+        import dask.array as da
+
+        chunks = [max(1, -(-extent // 3)) for extent in x.shape]
+        return da.from_array(x, chunks=tuple(chunks), name=False)
+
+
+class CuPy(Route):
+    needs, backend, device, examples = "gpu:cupy", "cupy", "gpu:0", 12
+
+    def has(self, dtype):
+        return dtype.name in {*STANDARD, "float16", "bfloat16"}
+
+    def put(self, x):
+        import cupy
+
+        x = x if x.dtype.isnative else native(x)
+        memory, start = cases.span(x)
+        return cupy.ndarray(x.shape, x.dtype, cupy.asarray(memory).data + start, x.strides)
+
+
+_NO_FLOAT64 = {"float64", "complex128"}
+
+ALL = [
+    *(Simd(name) for name in cpu.INSTRUCTION_SETS),
+    ForcedCore("numpy-core"),
+    Driven("wide-vectors", needs="native"),
+    Driven("neon", needs="neon"),
+    Strict("strict", place="CPU_DEVICE", lacks=()),
+    Strict("strict-no-float64", place="no_float64", lacks=_NO_FLOAT64, tolerance=1e-4),
+    Strict(
+        "strict-no-x64", place="no_x64", lacks={*_NO_FLOAT64, "int64", "uint64"}, tolerance=1e-4
+    ),
+    Torch("torch"),
+    Torch("torch-core", kernel="array-api"),
+    Jax("jax"),
+    Jax("jax-core", kernel="array-api", examples=2),
+    Jax("jax-core-x32", kernel="array-api", examples=2, x64=False, tolerance=1e-4),
+    Dask("dask"),
+    CuPy("cupy", kernel="array-api"),
+]
+
+
+def verify(route, x, right=None):
+    """Send `x` along `route`, and compare all that arraycheck says of it with the oracle."""
+    right = right or oracle.expected(x)
+    array = route.put(x)
+    s = ac.stats(array)
+    oracle.assert_matches(s, x, route.tolerance, right)
+    assert (s.backend, s.device, s.kernel) == (
+        route.backend,
+        route.device,
+        route.kernel_for(x.dtype),
+    )
+    assert ac.has_nan(array) is (right["num_nan"] > 0)
+    assert ac.has_inf(array) is (right["num_inf"] > 0)
+    assert ac.all_finite(array) is right["ok"]
+    return s
