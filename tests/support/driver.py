@@ -16,7 +16,7 @@ KERNEL = ROOT / "backends" / "cpu"
 BUILDS = {
     "neon": (["aarch64-linux-gnu-g++", "-O3", "-static"], ["qemu-aarch64"]),
     # AVX-512's width on any CPU. `setarch -R` keeps memory where ThreadSanitizer expects it.
-    "wide-vectors": (["g++", "-O1", "-DAC_WIDE", "-fsanitize=thread"], ["setarch", "-R"]),
+    "wide-vectors": (["g++", "-O0", "-DAC_WIDE", "-fsanitize=thread"], ["setarch", "-R"]),
 }
 
 

@@ -35,7 +35,7 @@ class DaskAdapter(Adapter):
 
 
 class _Job:
-    """One array. Its shape and device are known for sure only when its chunks report them."""
+    """One array. Its shape, dtype and device are known for sure only when its chunks report them."""
 
     def __init__(self, x: Any) -> None:
         self.array = x
@@ -62,8 +62,11 @@ class _Job:
             list(itertools.accumulate(_extents(grid, axis), initial=0)) for axis in range(grid.ndim)
         ]
         devices = sorted({str(chunk.description.device) for chunk in chunks.values()})
+        dtypes = {chunk.description.dtype for chunk in chunks.values()}
         self.description = self.description._replace(
-            device=",".join(devices), shape=tuple(axis[-1] for axis in starts)
+            dtype=dtypes.pop() if len(dtypes) == 1 else self.description.dtype,
+            device=",".join(devices),
+            shape=tuple(axis[-1] for axis in starts),
         )
         return merge(
             [

@@ -89,7 +89,9 @@ def export(x: Any, **options: Any) -> tuple[Buffer, int]:
     """
     try:
         capsule = x.__dlpack__(max_version=(1, 1), **options)
-    except TypeError:  # an exporter from before DLPack 1.0
+    except TypeError as error:
+        if type(error) is not TypeError:  # else it is from before DLPack 1.0
+            raise
         capsule = x.__dlpack__(**options)
     name = _capsule_name(capsule)
     if name == b"dltensor":

@@ -41,7 +41,7 @@ class ExporterAdapter(Adapter):
 
     def handles(self, cls: type) -> bool:
         protocols = ("__dlpack__", "__array__", "__array_interface__")
-        return any(hasattr(cls, p) for p in protocols) and not issubclass(cls, (Mapping, str))
+        return any(hasattr(cls, p) for p in protocols) and not issubclass(cls, Mapping)
 
     def _open(self, x: Any) -> Source:
         return (_open_dlpack(x) or _open_converted(x)).held_by(_library(x))

@@ -51,9 +51,7 @@ class NumPyAdapter(Adapter):
     EXACT_TYPES = (np.ndarray, np.memmap, np.float64, np.float32)
 
     def handles(self, cls: type) -> bool:
-        return issubclass(cls, (np.ndarray, np.generic, np.ufunc)) and not issubclass(
-            cls, (str, bytes)
-        )
+        return issubclass(cls, (np.ndarray, np.generic, np.ufunc))
 
     def _children(self, x: Any) -> Children | None:
         if isinstance(x, np.ufunc) or x.dtype.names == ("float0",):  # JAX's gradient of an int

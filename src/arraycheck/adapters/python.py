@@ -50,7 +50,7 @@ def _is_array(x: Any) -> bool:
             return False
         shape.append(len(first))
         first = first[0]
-    if type(first) not in _NUMBERS and not isinstance(first, (np.number, np.bool_)):
+    if type(first) not in _NUMBERS and not _is_numpy_number(first):
         return False
     rows = [x]
     for extent in shape[1:]:
@@ -64,6 +64,10 @@ def _is_array(x: Any) -> bool:
         return True
     exact = _INT64 if types <= _INTEGERS else range(-(2**53), 2**53 + 1)
     return all(item in exact for row in rows for item in row if type(item) is int)
+
+
+def _is_numpy_number(x: object) -> bool:
+    return isinstance(x, (np.number, np.bool_)) and not isinstance(x, np.timedelta64)
 
 
 def _big_integer(x: int) -> Source:

@@ -46,7 +46,7 @@ def adapter_for(x: object) -> Adapter | None:
     try:
         return _found[cls]
     except KeyError:
-        adapter = _found[cls] = next((a for a in _candidates() if a.handles(cls)), None)
+        adapter = _found[cls] = _search(cls)
         return adapter
 
 
@@ -73,6 +73,12 @@ def open_array(x: Any) -> Source:
     if isinstance(x, Iterator):
         problem += "; pass list(...) or dict(...) of it, since reading it would use it up"
     raise UnsupportedError(problem)
+
+
+def _search(cls: type) -> Adapter | None:
+    if issubclass(cls, (str, bytes)):  # NumPy's strings are arrays by every other test
+        return None
+    return next((adapter for adapter in _candidates() if adapter.handles(cls)), None)
 
 
 def _candidates() -> Iterator[Adapter]:

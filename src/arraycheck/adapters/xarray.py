@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from . import registry
@@ -20,10 +21,16 @@ class XarrayAdapter(Adapter):
 
     def _open(self, x: Any) -> Source:
         variable = getattr(x, "variable", x)
-        if variable.size > CONVERSION_BLOCK and variable.chunks is None and "source" in x.encoding:
-            # It came from a file, and `.data` would load all of it.
+        if variable.size > CONVERSION_BLOCK and _is_on_disk(variable):
             return open_sliced(variable, variable.dtype, variable.shape).held_by(self.name)
         return registry.open_array(variable.data).held_by(self.name)
+
+
+def _is_on_disk(variable: Any) -> bool:
+    """Whether `.data` would load a whole file. If so, each look at a corner makes a new copy."""
+    corner = (slice(1),) * variable.ndim
+    first, second = variable[corner].data, variable[corner].data
+    return isinstance(first, np.ndarray) and not np.may_share_memory(first, second)
 
 
 ADAPTER = XarrayAdapter()

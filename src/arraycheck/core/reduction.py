@@ -11,7 +11,7 @@ from array_api_compat import array_namespace, device
 from .blocks import blocks, origin_of, shape_of
 from .dtypes import DType
 from .partial import Partial
-from .summary import HALVINGS, Array, Recipe, interpret, summarize
+from .summary import HALVINGS, Array, Recipe, follows, interpret, summarize
 
 # Real numbers per block. The temporaries of one come to at most 70 bytes for each.
 DEVICE_BLOCK = 1 << 19
@@ -79,6 +79,6 @@ def _nth_share(values: list[Any], n: int, shares: int) -> list[Any]:
 
 
 def _offered_dtypes(xp: Any, x: Array) -> dict[str, Any]:
-    if hasattr(xp, "__array_namespace_info__"):  # since the 2023 standard
+    if follows(xp, "2023"):
         return dict(xp.__array_namespace_info__().dtypes(device=device(x)))
     return {"float64": xp.float64} if x.dtype in (xp.float64, xp.complex128) else {}

@@ -45,6 +45,11 @@ class _Classes(NamedTuple):
     subnormal: Array
 
 
+def follows(xp: Any, year: str) -> bool:
+    """Whether a namespace has the functions that the standard gained in `year`."""
+    return str(getattr(xp, "__array_api_version__", "")) >= year
+
+
 def summarize(recipe: Recipe, block: Array, halvings: Array) -> tuple[Array, ...]:
     """Return short vectors of counts, extremes and sums, which `interpret` reads."""
     flat = recipe.xp.reshape(block, (-1,))
@@ -142,7 +147,8 @@ def _summarize_values(recipe: Recipe, x: Array) -> tuple[Array, ...]:
     x = xp.astype(xp.where(bad, _scalar(xp, 0, x), x), recipe.work)
     # A power of two near 1 / peak, kept within the normal range.
     floor = _scalar(xp, xp.finfo(recipe.work).smallest_normal, x)
-    peak = xp.minimum(xp.maximum(xp.max(xp.abs(x)), floor), 1 / floor)
+    peak = xp.max(xp.abs(x))
+    peak = xp.where(peak < floor, floor, xp.where(peak > 1 / floor, 1 / floor, peak))
     scale = _scalar(xp, 2, x) ** -xp.round(xp.log2(peak))
     return counts, extremes, _sums(xp, x * scale, scale)
 
@@ -197,7 +203,7 @@ def _first(recipe: Recipe, mask: Array) -> Array:
 
 def _how_many(recipe: Recipe, mask: Array) -> Array:
     xp = recipe.xp
-    if recipe.has_int64 and hasattr(xp, "count_nonzero"):  # since the 2024 standard
+    if recipe.has_int64 and follows(xp, "2024"):
         return xp.asarray(xp.count_nonzero(mask))
     return xp.sum(xp.astype(mask, xp.int32), dtype=xp.int32)
 

@@ -59,12 +59,12 @@ class JaxAdapter(Adapter):
         return () if isinstance(x, jnp.ufunc) or holds_no_numbers(x) else None
 
     def _registered_children(self, x: Any) -> Children | None:
-        if x is None or (isinstance(x, (dict, tuple)) and not _has_own_flattening(x)):
+        if x is None or not jax.tree_util.is_tree_node(type(x)):
             return None
+        if isinstance(x, (dict, tuple)) and not _has_own_flattening(x):
+            return None  # JAX would sort the keys, and not every two keys compare
         calls = itertools.count()
-        pairs, treedef = jax.tree_util.tree_flatten_with_path(x, lambda _: next(calls) > 0)
-        if jax.tree_util.treedef_is_leaf(treedef) and pairs:
-            return None
+        pairs, _ = jax.tree_util.tree_flatten_with_path(x, lambda _: next(calls) > 0)
         return [(_key_name(path[0]), child) for path, child in pairs]
 
     def _open(self, x: Any) -> Source:

@@ -96,6 +96,9 @@ class TorchAdapter(Adapter):
         if torch.nn.parameter.is_lazy(x):
             msg = "it belongs to a lazy module that has not run yet, and has no values"
             raise UnreadableError(msg)
+        if _is_fake(x):
+            msg = f"it is a {type(x).__name__}, which has a shape but no values"
+            raise UnreadableError(msg)
         distributed = sys.modules.get("torch.distributed.tensor")
         if distributed and isinstance(x, distributed.DTensor):
             whole = x.device_mesh.size() == 1 or all(p.is_replicate() for p in x.placements)
@@ -139,6 +142,13 @@ class TorchAdapter(Adapter):
 @functools.cache
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _is_fake(x: Any) -> bool:
+    try:
+        return not x.is_meta and bool(x.untyped_storage().device.type == "meta")
+    except RuntimeError:
+        return False
 
 
 def _storage(x: Any) -> Any:

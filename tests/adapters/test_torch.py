@@ -1,0 +1,166 @@
+import math
+
+import numpy as np
+import pytest
+
+import arraycheck as ac
+
+from support import oracle
+from support.process import run_python
+
+pytestmark = [
+    pytest.mark.needs("torch"),
+    pytest.mark.filterwarnings("ignore:.*(beta state|prototype|deprecated|invariant)"),
+]
+NAN, INF = math.nan, math.inf
+
+
+def test_the_tensor_and_its_graph_are_untouched(torch):
+    w = torch.tensor([1.0, 2.0], requires_grad=True)
+    y = w.exp()
+    version = y._version
+    assert ac.check(y).size == 2
+    assert y._version == version
+    y.sum().backward()
+    assert torch.equal(w.grad, y)
+    buffer = torch.zeros(2)
+    ac.check(buffer)
+    assert buffer.resize_(1000).numel() == 1000
+
+
+def test_lazy_conjugates_and_negations_are_resolved(torch):
+    z = torch.tensor([1 + 2j, complex(0, INF), 3 + 5j])
+    for view in (z.conj(), z.conj().imag):
+        assert view.is_conj() or view.is_neg()
+        oracle.assert_matches(ac.stats(view), view.resolve_conj().resolve_neg().numpy())
+
+
+def test_subnormals_count_with_flush_denormal_set(torch):
+    x = torch.tensor([1e-40, 0.0])
+    torch.set_flush_denormal(True)
+    try:
+        s = ac.stats(x)
+    finally:
+        torch.set_flush_denormal(False)
+    oracle.assert_matches(s, x.numpy())
+
+
+def test_a_module_is_its_parameters_and_buffers(torch):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+    model[1].running_var[2] = NAN
+    with pytest.raises(
+        ac.NonFiniteError, match=r"tensor=net.1.running_var.*\n.*first at \[2\]"
+    ) as e:
+        ac.check(model, "net")
+    assert set(e.value.stats.leaves) == set(model.state_dict())
+    assert ac.check(torch.optim.Adam(model.parameters()).state_dict()).ok
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+@pytest.mark.parametrize(
+    ("shape", "dense_dim"), [((4, 6), 0), ((4, 6, 3), 1), ((2, 4, 6), 0)], ids=str
+)
+def test_sparse(torch, layout, shape, dense_dim):
+    rng = np.random.default_rng(0)
+    pattern = rng.random((4, 6) + (1,) * dense_dim) < 0.4
+    for _ in range(10):
+        x = rng.choice([1, -2, 3, 4, 5, 6, 7, NAN, INF], shape)
+        x = np.where(pattern, x, 0)
+        options = {"blocksize": (2, 3)} if layout.startswith("b") else {}
+        sparse = torch.tensor(x).to_sparse(
+            layout=getattr(torch, f"sparse_{layout}"), dense_dim=dense_dim, **options
+        )
+        oracle.assert_matches(ac.stats(sparse), x)
+        assert ac.has_nan(sparse) == np.isnan(x).any()
+
+
+def test_a_huge_sparse_tensor_with_duplicates(torch):
+    x = torch.sparse_coo_tensor([[9, 5, 9], [1, 2, 1]], [INF, 3.0, -INF], (10**9, 10**9))
+    s = ac.stats(x)
+    assert (s.num_nan, s.num_inf, s.num_zero, s.first_bad) == (1, 0, 10**18 - 2, (9, 1))
+    assert not x.is_coalesced()
+
+
+def test_quantized_mkldnn_and_nested_tensors(torch):
+    x = torch.tensor([[0.5, -1.0], [0.0, 2.0]])
+    scales, zeros = torch.tensor([0.5, 1.0]), torch.tensor([0, 0])
+    for stored in (
+        torch.quantize_per_tensor(x, 0.5, 3, torch.qint8),
+        torch.quantize_per_channel(x, scales, zeros, 0, torch.qint8),
+        *([x.to_mkldnn()] if torch.backends.mkldnn.is_available() else []),
+    ):
+        oracle.assert_matches(ac.stats(stored), x.numpy())
+    for layout in (torch.strided, torch.jagged):
+        nested = torch.nested.nested_tensor([x[0], torch.tensor([1, 2, NAN])], layout=layout)
+        assert ac.stats(nested).leaves["1"].first_bad == (2,)
+
+
+def test_packed_float4(torch):
+    s = ac.stats(torch.tensor([[0x70, 0x1A]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    assert (s.dtype, s.shape, s.size) == ("float4_e2m1fn", (1, 4), 4)
+    assert (s.min, s.max, s.mean, s.num_zero, s.num_subnormal) == (-1, 6, 5.5 / 4, 1, 1)
+
+
+def test_tensors_with_no_values_are_errors_and_cannot_be_skipped(torch):
+    from torch._subclasses import FakeTensorMode
+
+    freed = torch.ones(100)
+    freed.untyped_storage().resize_(0)
+    with FakeTensorMode():
+        fake = torch.ones(3)
+    for x, cause in [
+        (torch.ones(3, device="meta"), "meta tensor"),
+        (torch.ones(3, device="meta", dtype=torch.int32), "meta tensor"),
+        (freed, "storage has been freed"),
+        (torch.nn.LazyLinear(3).weight, "lazy module"),
+        (fake, "FakeTensor"),
+    ]:
+        with pytest.raises(ValueError, match=f"cannot check 'w': .*{cause}"):
+            ac.stats({"w": x}, skip_unknown=True)
+        with pytest.raises(ValueError, match=cause):
+            ac.all_finite(x)
+
+
+def test_inside_functional_transforms(torch):
+    seen = []
+    torch.func.grad(lambda x: seen.append(ac.stats(x.log())) or x.sum())(torch.tensor([1.0, -1]))
+    assert seen[0].first_bad == (1,)
+    with pytest.raises(ValueError, match="cannot give the values"):
+        torch.func.vmap(ac.check)(torch.ones(2, 2))
+
+
+def test_dlpack_carries_bfloat16_and_float8(torch):
+    class Foreign:
+        def __init__(self, tensor):
+            self.__dict__["tensor"] = tensor
+
+        def __dlpack__(self, **options):
+            return self.tensor.__dlpack__(**options)
+
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2fnuz):
+        x = torch.tensor([[1, 2], [NAN, 4]]).to(dtype).T
+        s = ac.stats(Foreign(x))
+        assert (s.dtype, s.first_bad, s.max) == (ac.stats(x).dtype, (0, 1), 4)
+
+
+def test_a_sharded_dtensor_lists_what_other_ranks_hold(tmp_path):
+    from concurrent.futures import ThreadPoolExecutor
+
+    program = """
+        import sys, torch, torch.distributed as dist, arraycheck as ac
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+        rank = int(sys.argv[1])
+        dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        local = torch.tensor([1.0, float("nan") if rank else 2.0])
+        s = ac.stats({"w": DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Shard(0)])})
+        print(s.size, s.num_nan, *s.skipped)
+        dist.destroy_process_group()
+    """
+    with ThreadPoolExecutor() as pool:
+        ranks = pool.map(
+            lambda rank: run_python(program, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo"),
+            (0, 1),
+        )
+        assert [done.stdout for done in ranks] == [
+            f"2 {nans} w (shards on other processes)\n" for nans in (0, 1)
+        ]
