@@ -127,7 +127,9 @@ if __name__ == "__main__":
     print(f"{machine()}, {INSTRUCTION_SETS[-1]}; {versions}")
     with environment(ARRAYCHECK_THREADS="1"):
         one_thread()
-    all_cores()
+    # Importing Paddle sets OMP_NUM_THREADS=1, which arraycheck would follow.
+    with environment(ARRAYCHECK_THREADS=str(torch.get_num_threads())):
+        all_cores()
     values = x[0, :1000].copy()
     small("NumPy", values, lambda a: np.isfinite(a).all(), 2.5)
     small("PyTorch", torch.tensor(values), lambda a: bool(torch.isfinite(a).all()))

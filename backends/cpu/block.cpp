@@ -11,9 +11,6 @@
 namespace arraycheck::AC_ISA {
 namespace {
 
-constexpr size_t prefetch_distance = 2048;
-constexpr size_t cache_line = 64;
-
 // A lane of a float32 sum takes this many terms before it is folded into float64. With the
 // addition that joins the two running sums, the error stays under 9 * 2^-24 = 5.4e-7.
 constexpr int terms_per_fold = 8;
@@ -23,10 +20,17 @@ template <class Reader>
 constexpr size_t block_bytes =
     sizeof(LaneOf<typename Reader::Bits>) == 1 ? 240 * vector_bytes : max_block_bytes;
 
-AC_INLINE void prefetch(const char* p) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) +
-                                                     prefetch_distance));
-}
+// A block as `streams` runs of a multiple of `unit` bytes each, and a contiguous rest.
+struct Runs {
+    AC_INLINE Runs(Block block, size_t unit)
+        : length(block.bytes / (streams * unit) * unit),
+          gap(block.gap ? block.gap : length),
+          rest(block.data + streams * length),
+          end(block.data + block.bytes) {}
+
+    size_t length, gap;
+    const char *rest, *end;
+};
 
 template <class V>
 AC_INLINE V load_partial(const char* p, size_t bytes) {
@@ -76,24 +80,29 @@ class Pass {
     using Key = typename Reader::Key;
     using Work = typename Reader::Work;
     using Counters = Vec<std::make_unsigned_t<LaneOf<Bits>>>;
-    static constexpr size_t group_bytes = 2 * terms_per_fold / Reader::pieces * vector_bytes;
+    // How far each stream moves between two folds.
+    static constexpr size_t step_bytes = 2 * terms_per_fold / Reader::pieces / streams * vector_bytes;
 
   public:
     AC_INLINE Pass(const Format& format, int exponent) : reader_(format), exponent_(exponent) {
         auto scale = bit_cast<double>(static_cast<uint64_t>(1023 - exponent) << 52);
         scale_ = splat<Work>(static_cast<LaneOf<Work>>(scale));
+        low_[0] = low_[1] = splat<Key>(highest<LaneOf<Key>>());
+        high_[0] = high_[1] = splat<Key>(lowest<LaneOf<Key>>());
     }
 
-    AC_INLINE void run(const char* p, size_t bytes, Summary& out) {
-        const char* end = p + bytes;
-        for (; static_cast<size_t>(end - p) >= group_bytes; fold_sums()) {
-            for (const char* stop = p + group_bytes; p != stop; p += 2 * vector_bytes) {
-                prefetch(p);
-                if (vector_bytes == cache_line) prefetch(p + cache_line);
-                take<false>(load<Bits>(p), Bits{}, 0);
-                take<false>(load<Bits>(p + vector_bytes), Bits{}, 1);
+    AC_INLINE void run(Block block, Summary& out) {
+        const Runs runs(block, step_bytes);
+        for (const char *p = block.data, *stop = p + runs.length; p != stop; fold_sums()) {
+#pragma GCC unroll 1
+            for (const char* next = p + step_bytes; p != next; p += vector_bytes) {
+#pragma GCC unroll 4
+                for (size_t s = 0; s < streams; ++s) {
+                    take<false>(load<Bits>(p + s * runs.gap), Bits{}, s % 2);
+                }
             }
         }
+        const char *p = runs.rest, *end = runs.end;
         for (; static_cast<size_t>(end - p) >= vector_bytes; p += vector_bytes) {
             take<false>(load<Bits>(p), Bits{}, 0);
             fold_sums();
@@ -108,6 +117,7 @@ class Pass {
 
   private:
     // Takes in one vector. If it is the partial last one, `dropped` marks the lanes past the end.
+    // `turn` picks one of two sets of accumulators, so that neighbours do not wait for each other.
     template <bool Partial>
     AC_INLINE void take(Bits x, Bits dropped, int turn) {
         constexpr bool masked = Partial || Careful;
@@ -116,12 +126,12 @@ class Pass {
 
         Key key = reader_.key(x);
         if constexpr (masked) {
-            low_ = min(low_, dropped < 0 ? splat<Key>(highest<LaneOf<Key>>()) : key);
-            high_ = max(high_, dropped < 0 ? splat<Key>(lowest<LaneOf<Key>>()) : key);
+            low_[0] = min(low_[0], dropped < 0 ? splat<Key>(highest<LaneOf<Key>>()) : key);
+            high_[0] = max(high_[0], dropped < 0 ? splat<Key>(lowest<LaneOf<Key>>()) : key);
             x = reader_.without(x, dropped);
         } else {
-            low_ = min(low_, key);
-            high_ = max(high_, key);
+            low_[turn] = min(low_[turn], key);
+            high_[turn] = max(high_[turn], key);
         }
 
 #pragma GCC unroll 4
@@ -184,8 +194,8 @@ class Pass {
         out.posinf = total(posinf_) / parts;
         out.neginf = total(neginf_) / parts;
         out.nan = total(bad_) / parts - out.posinf - out.neginf;
-        out.low = to_key(fold_min(low_));
-        out.high = to_key(fold_max(high_));
+        out.low = to_key(fold_min(min(low_[0], low_[1])));
+        out.high = to_key(fold_max(max(high_[0], high_[1])));
         out.sum = fold_sum(total_sum_);
         out.squares = fold_sum(total_squares_);
         out.exponent = exponent_;
@@ -195,14 +205,14 @@ class Pass {
     int exponent_;
     Work scale_, sum_[2] = {}, squares_[2] = {};
     Doubles total_sum_{}, total_squares_{};
-    Key low_ = splat<Key>(highest<LaneOf<Key>>()), high_ = splat<Key>(lowest<LaneOf<Key>>());
+    Key low_[2], high_[2];
     Counters zero_{}, tiny_{}, bad_{}, posinf_{}, neginf_{};
 };
 
 template <class Reader, bool Complex, bool Careful>
-__attribute__((noinline)) void run_pass(const Format& format, const char* p, size_t bytes,
-                                        int exponent, Summary& out) {
-    Pass<Reader, Complex, Careful>(format, exponent).run(p, bytes, out);
+__attribute__((noinline)) void run_pass(const Format& format, Block block, int exponent,
+                                        Summary& out) {
+    Pass<Reader, Complex, Careful>(format, exponent).run(block, out);
 }
 
 // The scale, as an exponent, at which a block with these extremes can be squared and summed with
@@ -223,10 +233,10 @@ int fitting_exponent(const Format& format, const Summary& block) {
 }
 
 template <class Reader, bool Complex>
-void summarize(const Format& format, const char* p, size_t bytes, Hint& hint, Summary& out) {
+void summarize(const Format& format, Block block, Hint& hint, Summary& out) {
     if constexpr (!Reader::always_careful) {
         if (!hint.careful) {
-            run_pass<Reader, Complex, false>(format, p, bytes, 0, out);
+            run_pass<Reader, Complex, false>(format, block, 0, out);
             if (!Reader::is_float) return;
             // A NaN can slip past a float minimum, and an Inf decoded by hand past the sums.
             bool finite = __builtin_isfinite(out.squares) && out.high <= format.max_finite &&
@@ -235,29 +245,27 @@ void summarize(const Format& format, const char* p, size_t bytes, Hint& hint, Su
         }
     }
     if constexpr (Reader::is_float) {
-        run_pass<Reader, Complex, true>(format, p, bytes, hint.exponent, out);
+        run_pass<Reader, Complex, true>(format, block, hint.exponent, out);
         hint.exponent = fitting_exponent<Reader>(format, out);
         if (hint.exponent != out.exponent) {
-            run_pass<Reader, Complex, true>(format, p, bytes, hint.exponent, out);
+            run_pass<Reader, Complex, true>(format, block, hint.exponent, out);
         }
         hint.careful = hint.exponent != 0 || out.nan + out.posinf + out.neginf != 0;
     }
 }
 
 template <class Reader>
-bool all_finite(const Format& format, const char* p, size_t bytes) {
+bool all_finite(const Format& format, Block block) {
     using Bits = typename Reader::Bits;
     if constexpr (Reader::is_float) {
         const Reader reader(format);
-        const char* end = p + bytes;
+        const Runs runs(block, vector_bytes);
         Bits bad{};
-        for (; static_cast<size_t>(end - p) >= cache_line; p += cache_line) {
-            prefetch(p);
+        for (const char* p = block.data; p != block.data + runs.length; p += vector_bytes) {
 #pragma GCC unroll 4
-            for (size_t i = 0; i < cache_line; i += vector_bytes) {
-                bad |= reader.is_bad(load<Bits>(p + i));
-            }
+            for (size_t s = 0; s < streams; ++s) bad |= reader.is_bad(load<Bits>(p + s * runs.gap));
         }
+        const char *p = runs.rest, *end = runs.end;
         for (size_t rest; (rest = min(static_cast<size_t>(end - p), vector_bytes)); p += rest) {
             bad |= reader.is_bad(load_partial<Bits>(p, rest));
         }

@@ -38,11 +38,23 @@ struct Hint {
     int exponent = 0;
 };
 
-// The loops for one format. A block is contiguous, in native byte order, at any alignment.
+// One core reads memory fastest from several distant places in turn, each with a hardware
+// prefetcher on it: a quarter faster than from one, and software prefetch only gets in the way.
+constexpr size_t streams = 4;
+
+// Elements in native byte order, at any alignment. With a `gap`, they are `Loops::block_bytes`
+// in `streams` equal runs that start `gap` bytes apart; without, they are contiguous.
+struct Block {
+    const char* data;
+    size_t bytes;
+    size_t gap = 0;
+};
+
+// The loops for one format.
 struct Loops {
     size_t block_bytes;  // the most that one call takes
-    void (*summarize)(const Format&, const char* block, size_t bytes, Hint&, Summary&);
-    bool (*all_finite)(const Format&, const char* block, size_t bytes);
+    void (*summarize)(const Format&, Block, Hint&, Summary&);
+    bool (*all_finite)(const Format&, Block);
 };
 
 constexpr size_t max_block_bytes = 16384;

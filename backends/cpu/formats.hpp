@@ -60,12 +60,17 @@ struct Ieee {
     using Bits = Vec<Int>;
     static constexpr bool is_float = true, always_careful = false;
     static constexpr Int magnitude_mask = static_cast<Int>(UINT64_MAX >> (65 - 8 * sizeof(Int)));
-    static constexpr Int min_normal = static_cast<Int>(Int{1} << Mantissa);
-    static constexpr Int infinity = magnitude_mask - (min_normal - 1);
+    static constexpr Int infinity = magnitude_mask >> Mantissa << Mantissa;
+    // Not constants: GCC compares with those in two instructions instead of one.
+    Bits min_normal, max_finite;
+
+    explicit Ieee(const Format& f)
+        : min_normal(splat<Bits>(static_cast<Int>(Int{1} << f.mantissa))),
+          max_finite(splat<Bits>(static_cast<Int>(f.max_finite))) {}
 
     AC_INLINE Bits is_zero(Bits x) const { return (x & magnitude_mask) == 0; }
     AC_INLINE Bits is_tiny(Bits x) const { return min_normal > (x & magnitude_mask); }
-    AC_INLINE Bits is_bad(Bits x) const { return (x & magnitude_mask) > Int{infinity - 1}; }
+    AC_INLINE Bits is_bad(Bits x) const { return (x & magnitude_mask) > max_finite; }
     AC_INLINE Bits is_posinf(Bits x) const { return x == infinity; }
     AC_INLINE Bits is_neginf(Bits x) const { return x == Int{infinity | ~magnitude_mask}; }
     AC_INLINE Bits without(Bits x, Bits dropped) const { return x & ~dropped; }
@@ -85,7 +90,7 @@ struct NativeFloat : Ieee<Int, Mantissa> {
     static constexpr int pieces = 1;
     static constexpr bool needs_scale = true;
 
-    explicit NativeFloat(const Format&) {}
+    using Ieee<Int, Mantissa>::Ieee;
     AC_INLINE Key key(Vec<Int> x) const { return bit_cast<Key>(x); }
     AC_INLINE Work widen(Vec<Int> x, int) const { return bit_cast<Work>(x); }
 };
@@ -98,13 +103,14 @@ struct Float16Layout : Ieee<int16_t, Mantissa> {
     using Work = Floats;
     static constexpr int pieces = 2;
 
+    using Ieee<int16_t, Mantissa>::Ieee;
     AC_INLINE Key key(Key x) const { return signed_magnitude(x, x & 0x7fff); }
 };
 
 struct BFloat16 : Float16Layout<7> {
     static constexpr bool needs_scale = true;
 
-    explicit BFloat16(const Format&) {}
+    using Float16Layout::Float16Layout;
     AC_INLINE Work widen(Bits x, int piece) const {
         return bit_cast<Work>(piece ? to_top(x, 1) : to_top(x, 0) & 0xffff0000u);
     }
@@ -113,7 +119,7 @@ struct BFloat16 : Float16Layout<7> {
 struct Float16 : Float16Layout<10> {
     static constexpr bool needs_scale = false;
 
-    explicit Float16(const Format&) {}
+    using Float16Layout::Float16Layout;
     AC_INLINE Work widen(Bits x, int piece) const {
 #if defined(__AVX512BW__)
         return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(piece ? half<1>(x) : half<0>(x)));

@@ -124,23 +124,32 @@ Layout::Layout(const Format& format, bool swapped, const char* data, int ndim,
     }
 }
 
-Layout::Block Layout::read(int64_t position, int64_t most, char* scratch) const {
+Block Layout::view(int64_t position, int64_t most) const {
+    const Dim row = memory_.dims[0];
+    if (swapped_ || row.step != static_cast<int64_t>(item_bytes_)) return {};
+    int64_t digits[max_dims];
+    const int64_t offset = memory_.seek(position, digits);
+    const int64_t run = std::min(most, row.extent - digits[0]);
+    if (run < most && row.extent * item_bytes_ < min_in_place_bytes) return {};
+    return {base_ + offset, run * item_bytes_};
+}
+
+Block Layout::copy(int64_t position, int64_t count, char* scratch) const {
     int64_t digits[max_dims];
     int64_t offset = memory_.seek(position, digits);
     const Dim row = memory_.dims[0];
-    int64_t run = std::min(most, row.extent - digits[0]);
-    if (!swapped_ && row.step == static_cast<int64_t>(item_bytes_) &&
-        (run == most || row.extent * item_bytes_ >= min_in_place_bytes)) {
-        return {base_ + offset, run};
-    }
     for (int64_t done = 0;;) {
+        const int64_t run = std::min(count - done, row.extent - digits[0]);
         gather(scratch + done * item_bytes_, base_ + offset, row.step, run, item_bytes_);
-        if ((done += run) == most) break;
+        if ((done += run) == count) break;
         offset = memory_.next_row(offset, digits);
-        run = std::min(most - done, row.extent);
     }
-    if (swapped_) swap_bytes(scratch, most * item_bytes_, format_.bytes);
-    return {scratch, most};
+    if (swapped_) swap_bytes(scratch, count * item_bytes_, format_.bytes);
+    return {scratch, count * item_bytes_};
+}
+
+int64_t Layout::least_index(int64_t position, int64_t count) const {
+    return base_index_ + index_.lower_bound(position, position + count - 1);
 }
 
 inline bool Layout::is_bad(const char* element) const {
@@ -158,20 +167,20 @@ inline bool Layout::is_bad(const char* element) const {
 }
 
 int64_t Layout::first_bad(Block block, int64_t position, int64_t best) const {
-    if (base_index_ + index_.lower_bound(position, position + block.size - 1) >= best) return best;
+    const auto count = static_cast<int64_t>(block.bytes / item_bytes_);
     int64_t digits[max_dims];
     int64_t offset = index_.seek(position, digits);
     const Dim row = index_.dims[0];
     for (int64_t done = 0;;) {
         // Along a row the index only rises or only falls: search from the end where it is least.
-        const int64_t run = std::min(block.size - done, row.extent - digits[0]);
+        const int64_t run = std::min(count - done, row.extent - digits[0]);
         const int64_t direction = row.step > 0 ? 1 : -1;
         for (int64_t i = row.step > 0 ? 0 : run - 1; i >= 0 && i < run; i += direction) {
             int64_t index = base_index_ + offset + i * row.step;
             if (index >= best) break;
             if (is_bad(block.data + (done + i) * item_bytes_)) best = index;
         }
-        if ((done += run) == block.size) return best;
+        if ((done += run) == count) return best;
         offset = index_.next_row(offset, digits);
     }
 }

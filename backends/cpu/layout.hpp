@@ -14,21 +14,22 @@ constexpr int64_t no_index = INT64_MAX;
 // A "position" counts elements in memory order; an "index" counts them in the array's C order.
 class Layout {
   public:
-    struct Block {
-        const char* data;  // contiguous, in native byte order
-        int64_t size;
-    };
-
     Layout(const Format& format, bool swapped, const char* data, int ndim, const ptrdiff_t* shape,
            const ptrdiff_t* strides);
 
     int64_t size() const { return size_; }
     size_t item_bytes() const { return item_bytes_; }
 
-    // From 1 to `most` elements starting at `position`: in place if it can, else in `scratch`.
-    Block read(int64_t position, int64_t most, char* scratch) const;
+    // Up to `most` elements from `position` on, where they lie. Empty if they must be copied.
+    Block view(int64_t position, int64_t most) const;
 
-    // The smaller of `best` and the indices of the non-finite elements of a block.
+    // Exactly `count` elements from `position` on, copied to `scratch`.
+    Block copy(int64_t position, int64_t count, char* scratch) const;
+
+    // None of `count` elements from `position` on has a smaller index than this.
+    int64_t least_index(int64_t position, int64_t count) const;
+
+    // The smaller of `best` and the indices of the non-finite elements of a contiguous block.
     int64_t first_bad(Block block, int64_t position, int64_t best) const;
 
   private:

@@ -16,7 +16,7 @@ namespace {
 
 // Chunks depend on the array alone and are joined in order, so the result has the same bits
 // for any number of threads.
-constexpr int64_t min_chunk_bytes = 512 << 10;
+constexpr int64_t min_chunk_bytes = 1 << 20;
 constexpr int64_t max_chunks = 16384;
 // Starting a thread costs about as much as reading a third of this.
 constexpr int64_t min_bytes_per_thread = 2 << 20;
@@ -73,8 +73,8 @@ class Total {
     CompensatedSum sum_, squares_;
 };
 
-// One thread's share of a job.
-class Worker {
+// One thread's share of a job, on cache lines of its own.
+class alignas(128) Worker {
   public:
     Worker(const Job& job, std::atomic<bool>& stop) : job_(job), stop_(stop) {}
 
@@ -82,35 +82,61 @@ class Worker {
 
     Summary read(int64_t position, int64_t end) {
         const KnownFloatMode mode;
-        const size_t item_bytes = job_.layout.item_bytes();
-        const auto most = static_cast<int64_t>(job_.loops.block_bytes / item_bytes);
+        const Layout& layout = job_.layout;
+        const size_t item_bytes = layout.item_bytes(), block_bytes = job_.loops.block_bytes;
+        const auto per_block = static_cast<int64_t>(block_bytes / item_bytes);
         alignas(64) char scratch[max_block_bytes];
-        Total total;
-        Hint hint;
-        bool dirty = false;
-        for (Layout::Block block; position < end; position += block.size) {
-            block = job_.layout.read(position, std::min(most, end - position), scratch);
-            const size_t bytes = block.size * item_bytes;
-            if (job_.wanted) {
-                if (stop_.load(std::memory_order_relaxed)) break;
-                if (!dirty && job_.loops.all_finite(job_.format, block.data, bytes)) continue;
-                hint.careful = true;
+        total_ = {};
+        hint_ = {};
+        while (position < end && !found()) {
+            Block run = layout.view(position, end - position);
+            if (!run.bytes) run = layout.copy(position, std::min(per_block, end - position), scratch);
+            const size_t gap = run.bytes / block_bytes * (block_bytes / streams);
+            for (size_t at = 0; at < gap && !found(); at += block_bytes / streams) {
+                take({run.data + at, block_bytes, gap}, position + at / item_bytes);
             }
-            Summary part;
-            job_.loops.summarize(job_.format, block.data, bytes, hint, part);
-            total.add(part);
-            const int found = (part.nan ? Nan : 0) | (part.posinf + part.neginf ? Inf : 0);
-            dirty = found != 0;
-            if (found & job_.wanted) stop_.store(true, std::memory_order_relaxed);
-            if (dirty && !job_.wanted) first_bad_ = job_.layout.first_bad(block, position, first_bad_);
+            if (const size_t at = gap * streams; at < run.bytes) {
+                take({run.data + at, run.bytes - at}, position + at / item_bytes);
+            }
+            position += run.bytes / item_bytes;
         }
-        return total.summary();
+        return total_.summary();
     }
 
   private:
+    bool found() const { return job_.wanted && stop_.load(std::memory_order_relaxed); }
+
+    void take(Block block, int64_t position) {
+        if (job_.wanted) {
+            if (!dirty_ && job_.loops.all_finite(job_.format, block)) return;
+            hint_.careful = true;
+        }
+        Summary part;
+        job_.loops.summarize(job_.format, block, hint_, part);
+        total_.add(part);
+        const int kinds = (part.nan ? Nan : 0) | (part.posinf + part.neginf ? Inf : 0);
+        dirty_ = kinds != 0;
+        if (kinds & job_.wanted) stop_.store(true, std::memory_order_relaxed);
+        if (dirty_ && !job_.wanted) locate(block, position);
+    }
+
+    void locate(Block block, int64_t position) {
+        const size_t runs = block.gap ? streams : 1, item_bytes = job_.layout.item_bytes();
+        for (size_t i = 0; i < runs; ++i, position += block.gap / item_bytes) {
+            const Block run{block.data + i * block.gap, block.bytes / runs};
+            if (job_.layout.least_index(position, run.bytes / item_bytes) < first_bad_ &&
+                !job_.loops.all_finite(job_.format, run)) {
+                first_bad_ = job_.layout.first_bad(run, position, first_bad_);
+            }
+        }
+    }
+
     const Job& job_;
     std::atomic<bool>& stop_;
     int64_t first_bad_ = no_index;
+    Total total_;
+    Hint hint_;
+    bool dirty_ = false;  // the last block had a NaN or Inf
 };
 
 int thread_count(const Job& job) {

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 from .adapters import registry
 from .adapters.base import Source
+from .adapters.registry import adapter_for
 from .core import trees
 from .core.display import printable
 from .core.partial import EVERYTHING, INF, NAN, Partial
 from .core.parts import Part, collect
 from .core.refusals import UnreadableError, UnsupportedError, type_name
 from .core.stats import Stats, tree_stats
-
-_known_adapters = registry.known
 
 
 def stats(x: Any, name: str | None = None, *, skip_unknown: bool = False) -> Stats:
@@ -46,9 +45,8 @@ def stats(x: Any, name: str | None = None, *, skip_unknown: bool = False) -> Sta
     if name is not None and not isinstance(name, str):
         msg = f"name must be a string, not {type_name(type(name))}; put several arrays in a list"
         raise TypeError(msg)
-    adapter = _known_adapters.get(type(x))
-    if adapter is not None and (result := adapter._shortcut(x, name)) is not None:
-        return result
+    if (adapter := adapter_for(x)) and (plain := adapter._shortcut(x, EVERYTHING)):
+        return Stats(name, plain[0], plain[1])
 
     opened = _open(x, name, skip_unknown=skip_unknown)
     leaves = {}
@@ -102,6 +100,8 @@ def all_finite(x: Any) -> bool:
 
 
 def _search(x: Any, wanted: int) -> bool:
+    if (adapter := adapter_for(x)) and (plain := adapter._shortcut(x, wanted)):
+        return plain[1].has(wanted)
     opened = _open(x, None, skip_unknown=None)
     if any(partial.has(wanted) for partial in opened.read(wanted)):
         return True

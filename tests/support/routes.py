@@ -98,6 +98,7 @@ class Torch(Route):
 
         if self.kernel == "array-api":  # as on a device that no kernel serves
             monkeypatch.setattr(ADAPTER, "host_view", lambda x: None)
+            monkeypatch.setenv("ARRAYCHECK_KERNEL", "array-api")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "ComplexHalf support is experimental")
             yield

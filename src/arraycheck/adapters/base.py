@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.dtypes import DTYPES, DType, dtype_named
+from ..core.partial import Partial
 from ..core.parts import Part
 from ..core.refusals import UnreadableError
-from ..core.stats import Description, Stats
+from ..core.stats import Description
 from ..core.trees import Children
 from ..kernels import host
 
@@ -127,6 +128,6 @@ class Adapter(abc.ABC):
 
         return Means(bits=None if type(self).bits is Adapter.bits else self.bits)
 
-    def _shortcut(self, x: Any, name: str | None) -> Stats | None:
-        """Measure a plain array with the least overhead, or return None for the general way."""
+    def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
+        """Read a plain array with the least overhead, or return None for the general way."""
         return None

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..core.blocks import Index, unravel
 from ..core.dtypes import DTYPES, DType, dtype_named
-from ..core.partial import EVERYTHING, Partial
+from ..core.partial import Partial
 from ..core.parts import by_blocks, complete
 from ..core.refusals import UnsupportedError
-from ..core.stats import Description, Stats
+from ..core.stats import Description
 from ..core.trees import Children
 from ..kernels import cpu, host
 from ..kernels.host import HostArray
@@ -68,15 +68,14 @@ class NumPyAdapter(Adapter):
             return Source(description, functools.partial(_read_masked, data, mask, dtype))
         return Source(description, functools.partial(host.read, data, dtype))
 
-    def _shortcut(self, x: Any, name: str | None) -> Stats | None:
+    def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         dtype = _dtypes.get(x.dtype) if type(x) is np.ndarray else None
         if dtype is None or 0 in x.strides:
             return None
-        partial = cpu.reduce(x, dtype, EVERYTHING)
+        partial = cpu.reduce(x, dtype, wanted)
         if partial is None:
             return None
-        description = tuple.__new__(Description, ("numpy", "cpu", dtype.name, x.shape))
-        return Stats(name, description, partial)
+        return tuple.__new__(Description, ("numpy", "cpu", dtype.name, x.shape)), partial
 
 
 def _read_masked(data: HostArray, mask: HostArray, dtype: DType, wanted: int) -> Iterable[Partial]:

@@ -29,7 +29,7 @@ _OPTIONAL = {
 }
 
 # The commonest types are known from the start, so that they never wait for the plugin search.
-known: dict[type, Adapter | None] = {
+_known: dict[type, Adapter | None] = {
     **dict.fromkeys(NUMPY.EXACT_TYPES, NUMPY),
     **dict.fromkeys(PYTHON.EXACT_TYPES, PYTHON),
     **dict.fromkeys((dict, str, type(None)), None),
@@ -41,8 +41,8 @@ _found: "weakref.WeakKeyDictionary[type, Adapter | None]" = weakref.WeakKeyDicti
 def adapter_for(x: object) -> Adapter | None:
     """Return the adapter that handles `x`, if any."""
     cls = type(x)
-    if cls in known:
-        return known[cls]
+    if cls in _known:
+        return _known[cls]
     try:
         return _found[cls]
     except KeyError:

@@ -113,15 +113,15 @@ def _summarize_bits(recipe: Recipe, bits: Array, halvings: Array) -> tuple[Array
     if recipe.counts_only:
         return (_vector(xp, [*counts, counts[0]]),)
 
-    extremes = _extremes(xp, xp.where(negative, -code, code), bad, dtype.max_finite)
+    sign = 1 - 2 * xp.astype(negative, code.dtype)  # `where` is slow on a mask with no pattern
+    extremes = _extremes(xp, code * sign, bad, dtype.max_finite)
     code = xp.where(bad, _scalar(xp, 0, code), code)
     if dtype.mantissa:
         exponent = xp.maximum(code >> dtype.mantissa, _scalar(xp, 1, code))
-        significand = code - ((exponent - 1) << dtype.mantissa)
-        significand = xp.where(negative, -significand, significand)
+        significand = (code - ((exponent - 1) << dtype.mantissa)) * sign
     else:
         exponent, significand = code, ~bad
-    del code
+    del code, sign
     top = xp.max(exponent)
     gap = xp.minimum(top - exponent, _scalar(xp, len(HALVINGS) - 1, exponent))
     del exponent

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core.blocks import origin_of
-from ...core.dtypes import DType, dtype_named
+from ...core.dtypes import DType
 from ...core.partial import Partial
 from ...core.parts import Part, then
 from ...core.refusals import UnreadableError, UnsupportedError
 from ...core.stats import Description
 from ...core.trees import Children
 from ..base import Adapter, Source
+from ..numpy import dtype_of
 
 if TYPE_CHECKING:
     from ...core.reduction import Means
@@ -32,7 +33,7 @@ class JaxAdapter(Adapter):
         return issubclass(cls, (jax.Array, jax.core.Tracer, jnp.ufunc))
 
     def dtype(self, x: Any) -> str:
-        return str(x.dtype.name)
+        return dtype_of(x.dtype).name
 
     def device(self, x: Any) -> str:
         devices = sorted(x.sharding.addressable_devices, key=lambda device: device.id)
@@ -41,12 +42,12 @@ class JaxAdapter(Adapter):
     def host_view(self, x: Any) -> np.ndarray[Any, Any] | None:
         # NumPy waits for the values. Types narrower than a byte are packed: it would copy those.
         (device,) = x.devices()
-        if device.platform != "cpu" or dtype_named(self.dtype(x)).bits < 8:
+        if device.platform != "cpu" or dtype_of(x.dtype).bits < 8:
             return None
         return np.asarray(x)
 
     def bits(self, x: Any) -> Any:
-        dtype = dtype_named(self.dtype(x))
+        dtype = dtype_of(x.dtype)
         if dtype.parts == 2:
             x = jnp.stack([x.real, x.imag], axis=1).reshape(-1)
         if dtype.bits >= 8:
@@ -74,7 +75,7 @@ class JaxAdapter(Adapter):
         if x.is_deleted():
             msg = "this JAX array has been deleted, or donated to a jitted function"
             raise UnreadableError(msg)
-        dtype = dtype_named(self.dtype(x))
+        dtype = dtype_of(x.dtype)
         description = Description(self.name, self.device(x), dtype.name, tuple(x.shape))
         if len(x.sharding.device_set) == 1 and x.is_fully_addressable:
             return Source(description, functools.partial(self._read, x, dtype))
@@ -109,7 +110,9 @@ def device_name(device: Any) -> str:
 
 def holds_no_numbers(x: Any) -> bool:
     """Whether `x` is a PRNG key, or the placeholder gradient of an integer."""
-    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) or x.dtype == jax.dtypes.float0)
+    if isinstance(x.dtype, np.dtype):
+        return bool(x.dtype == jax.dtypes.float0)
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 @functools.cache

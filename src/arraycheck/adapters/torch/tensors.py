@@ -10,16 +10,19 @@ import torch
 
 from ...core.blocks import Index
 from ...core.dtypes import DTYPES, DType, dtype_named
+from ...core.partial import Partial
 from ...core.parts import Part, by_blocks
 from ...core.refusals import UnreadableError, UnsupportedError, type_name
 from ...core.stats import Description
 from ...core.trees import Children
-from ...kernels.buffers import Buffer, as_numpy
+from ...kernels import cpu
+from ...kernels.buffers import Buffer, as_numpy, c_strides
 from ..base import Adapter, Source
 from ..numpy import CONVERSION_BLOCK
 from .sparse import read_sparse
 
 _LANES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _PACKED_FLOAT4 = "float4_e2m1fn_x2"
 
 
@@ -82,6 +85,22 @@ class TorchAdapter(Adapter):
         if x.is_neg() or x.is_conj():
             return self._open_converted(x, dtype.name, lambda t: t.resolve_conj().resolve_neg())
         return Source(description, functools.partial(self._read, x, dtype))
+
+    def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
+        if type(x) not in _PLAIN or not x.is_cpu or x.layout is not torch.strided or x.is_nested:
+            return None
+        dtype = DTYPES.get(_dtype_name(x.dtype))
+        if dtype is None or not x.is_contiguous() or x.is_neg() or x.is_conj():
+            return None
+        storage, size, shape = _storage(x), dtype.itemsize, tuple(x.shape)
+        if storage is None or (x.storage_offset() + x.numel()) * size > storage.nbytes():
+            return None
+        partial = cpu.reduce(
+            as_numpy(Buffer(x.data_ptr(), shape, c_strides(shape, size), dtype, storage)),
+            dtype,
+            wanted,
+        )
+        return partial and (Description(self.name, "cpu", dtype.name, shape), partial)
 
     def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
         try:

@@ -1,0 +1,171 @@
+"""`nox` runs all that CI does. `nox --list` shows the rest, which is slow or needs hardware."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2"
+nox.options.error_on_missing_interpreters = True
+
+ROOT = Path(__file__).parent
+PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+REQUIRE_KERNEL = "-Ccmake.define.ARRAYCHECK_REQUIRE_KERNEL=ON"
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory()
+
+
+def _install(session, *groups):
+    session.install(*nox.project.dependency_groups(PYPROJECT, *groups))
+
+
+def _install_project(session):
+    """Install the checkout from a wheel, which is built once for all sessions of a run."""
+    folder = Path(_folder().name)
+    if not any(folder.glob("*.whl")):
+        pip_wheel = ["python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder]
+        session.run_install(*pip_wheel, REQUIRE_KERNEL, ".")
+    for wheel in folder.glob("*.whl"):
+        session.install("--force-reinstall", "--no-deps", wheel)
+        session.install(wheel)
+
+
+def _test(session, backends, *groups):
+    _install(session, "test", *groups)
+    _install_project(session)
+    session.run("pytest", "-q", f"--backends={backends}", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code."""
+    _install(session, "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session):
+    """Run strict mypy on the source."""
+    _install(session, "types")
+    session.install(*PYPROJECT["project"]["dependencies"])
+    session.run("mypy")
+
+
+@nox.session
+def numpy(session):
+    """Test with no optional dependency."""
+    _test(session, "numpy")
+
+
+@nox.session
+def strict(session):
+    """Test the core on array-api-strict."""
+    _test(session, "strict", "strict")
+
+
+@nox.session
+def jax(session):
+    """Test JAX, on four CPU devices."""
+    _test(session, "jax", "jax")
+
+
+@nox.session
+def torch(session):
+    """Test PyTorch."""
+    _test(session, "torch", "torch")
+
+
+@nox.session
+def dask(session):
+    """Test Dask on a local cluster, and SciPy, pandas, xarray and h5py."""
+    _test(session, "dask,ecosystem", "dask", "ecosystem")
+
+
+@nox.session
+def cupy(session):
+    """Test CuPy. Without a GPU, the tests that need one are listed as skipped."""
+    _test(session, "cupy", "cupy")
+
+
+@nox.session
+def sanitize(session):
+    """Test the CPU kernel under ASan and UBSan, and at AVX-512's width under ThreadSanitizer."""
+    _install(session, "test")
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -g1"
+    session.install("--force-reinstall", REQUIRE_KERNEL, ".", env={"CXXFLAGS": flags})
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # Python never frees all its memory, and the flags' reports must not be captured and lost.
+    env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    files = ["tests/test_exactness.py", "tests/test_cpu_kernel.py"]
+    kernel_only = ["-k", "not core and not array-api", "--capture=sys"]
+    session.run("pytest", "-q", "--backends=numpy", *kernel_only, *files, env=env)
+    session.run("pytest", "-q", "--backends=native")
+
+
+@nox.session
+def package(session):
+    """Install the wheel, the sdist and a git URL outside the checkout, and run each."""
+    _install(session, "package")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        session.run("python", "-m", "build", "--outdir", folder, ".", silent=True)
+        (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+        shutil.copy(ROOT / "examples" / "quickstart.py", folder)
+        no_compiler = {"CC": "/absent", "CXX": "/absent"}
+        for number, (source, env, kernel) in enumerate(
+            [
+                (wheel, {}, "cpu"),
+                (sdist, {}, "cpu"),
+                (f"git+{ROOT.resolve().as_uri()}", {}, "cpu"),
+                (sdist, no_compiler, "array-api"),
+            ]
+        ):
+            python = folder / f"env{number}" / ("Scripts" if os.name == "nt" else "bin") / "python"
+            session.run("python", "-m", "venv", "--without-pip", python.parents[1])
+            with session.chdir(folder):
+                pip = ["python", "-m", "pip", "--python", python]
+                # A fresh name, so that pip does not reuse a wheel that it built before.
+                if source == sdist:
+                    source = shutil.copy(sdist, python.parent)
+                session.run(*pip, "install", "-q", source, env=env)
+                output = session.run(python, "quickstart.py", external=True, silent=True)
+            if f"on the {kernel} kernel" not in output or "There are NAN or INF" not in output:
+                session.error(f"{source} should have run on the {kernel} kernel:\n{output}")
+
+
+@nox.session(default=False)
+def neon(session):
+    """Test the Arm kernel under qemu. Needs aarch64-linux-gnu-g++ and qemu-aarch64."""
+    _test(session, "neon")
+
+
+@nox.session(default=False)
+def paddle(session):
+    """Test with real PaddlePaddle."""
+    _test(session, "paddle", "paddle")
+
+
+@nox.session(default=False)
+def tensorflow(session):
+    """Test with real TensorFlow."""
+    _test(session, "tensorflow", "tensorflow")
+
+
+@nox.session(default=False)
+def bench(session):
+    """Measure speed and memory beside the peers. Run it on an idle machine."""
+    _install(session, "jax", "torch", "paddle")
+    _install_project(session)
+    for name in session.posargs or ["measure"]:
+        session.run("python", f"benchmarks/{name}.py")
