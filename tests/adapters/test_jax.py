@@ -91,7 +91,8 @@ def test_each_process_of_a_job_reads_its_shards_and_lists_the_rest():
         x = np.array([1, 2, 3, np.nan], np.float32)
         mesh = jax.sharding.Mesh(jax.devices(), "i")
         for spec in (jax.P("i"), jax.P()):
-            array = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
+            sharding = jax.NamedSharding(mesh, spec)
+            array = jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
             s = ac.stats(array)
             try:
                 verdict = ac.all_finite(array)

@@ -35,7 +35,7 @@ class DaskAdapter(Adapter):
 
 
 class _Job:
-    """One array. Its shape, dtype and device are known for sure only when its chunks report them."""
+    """One array. Its shape, dtype and device are sure only once its chunks report them."""
 
     def __init__(self, x: Any) -> None:
         self.array = x
