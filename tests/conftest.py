@@ -7,6 +7,9 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+import arraycheck as ac  # noqa: E402
+from arraycheck.reporting import console, options  # noqa: E402
+
 from support import backends, routes  # noqa: E402
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -62,6 +65,16 @@ def route(request, monkeypatch, tmp_path_factory):
     """Each way that values can reach a kernel or the core."""
     with request.param.entered(monkeypatch, tmp_path_factory.getbasetemp()):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _default_options():
+    yield
+    if options._configured:
+        options._configured = ()
+        ac.configure()
+    ac.step(to=0)
+    console._tallies.clear()
 
 
 def _library(name):

@@ -26,6 +26,7 @@ def test_the_error_says_what_and_where():
         "  grads.layers.0: float32[2, 2] cpu | 1 NaN, 1 +Inf, first at [1, 0] | "
         "finite 0 to 3, mean 1.5, norm 3, 1 zero",
         "  1 of 2 arrays failed",
+        f"  checked at {__file__}:{caught.tb.tb_lineno}",
     ]
     assert caught.value.stats == ac.stats(tree, "grads")
 

@@ -22,8 +22,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_public_names():
     assert sorted(ac.__all__) == [
-        *("Adapter", "NonFiniteError", "Stats", "__version__", "all_finite", "check"),
-        *("has_inf", "has_nan", "stats"),
+        *("Adapter", "NonFiniteError", "Record", "Stats", "__version__", "all_finite", "check"),
+        *("configure", "dump", "flush", "has_inf", "has_nan", "load", "options", "probe"),
+        *("read_log", "stats", "step"),
     ]
     assert ac.__version__ == importlib.metadata.version("arraycheck")
 
@@ -113,3 +114,12 @@ def test_the_weights_example(tmp_path):
         done = run_example("check_weights.py", tmp_path / name)
         assert done.returncode == 2
         assert "Traceback" not in done.stderr
+
+
+@pytest.mark.needs("flax")
+def test_the_flax_example():
+    done = run_example("skip_bad_updates.py")
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"step (\d+): skipped", done.stdout) == ["40", "120"]
+    first, last = map(float, re.search(r"loss went from (\S+) to (\S+)", done.stdout).groups())
+    assert last < first / 10

@@ -1,10 +1,10 @@
 """From any input to its statistics: find the leaves, open each, read them, merge."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .adapters import registry
-from .adapters.base import Source
+from .adapters.base import Source, Tracing
 from .adapters.registry import adapter_for
 from .core import trees
 from .core.display import printable
@@ -48,19 +48,9 @@ def stats(x: Any, name: str | None = None, *, skip_unknown: bool = False) -> Sta
     if (adapter := adapter_for(x)) and (plain := adapter._shortcut(x, EVERYTHING)):
         return Stats(name, plain[0], plain[1])
 
-    opened = _open(x, name, skip_unknown=skip_unknown)
-    leaves = {}
-    for (path, source), partial in zip(
-        opened.sources.items(), opened.read(EVERYTHING), strict=True
-    ):
-        unread = (source.unread,) if source.unread else ()
-        leaves[path] = Stats(
-            trees.join(name, path) or name, source.described(), partial, None, unread
-        )
-    if not opened.is_tree:
-        return leaves[""]
-    partly = [f"{path} ({piece})" for path, leaf in leaves.items() for piece in leaf.skipped]
-    return tree_stats(name, leaves, (*opened.skipped, *partly))
+    opened = open_leaves(x, name, skip_unknown=skip_unknown)
+    tracer = opened.tracer()
+    return opened.measure() if tracer is None else tracer._traced_stats(opened)
 
 
 def has_nan(x: Any) -> bool:
@@ -96,23 +86,19 @@ def all_finite(x: Any) -> bool:
     >>> ac.all_finite({"loss": 0.25, "grads": [[1.0, -2.0]]})
     True
     """
-    return not _search(x, NAN | INF)
+    return _search(x, NAN | INF) ^ True  # `not` would refuse a traced bool
 
 
 def _search(x: Any, wanted: int) -> bool:
     if (adapter := adapter_for(x)) and (plain := adapter._shortcut(x, wanted)):
         return plain[1].has(wanted)
-    opened = _open(x, None, skip_unknown=None)
-    if any(partial.has(wanted) for partial in opened.read(wanted)):
-        return True
-    for path, source in opened.sources.items():
-        if source.unread:
-            cause = f"it has {source.unread}; stats() measures what is here and lists the rest"
-            raise ValueError(_cannot_check(path, cause))
-    return False
+    opened = open_leaves(x, None, skip_unknown=None)
+    if (tracer := opened.tracer()) is not None:
+        return cast(bool, tracer._traced_search(opened, wanted))
+    return opened.search(wanted)
 
 
-class _Opened(NamedTuple):
+class Opened(NamedTuple):
     """An input whose leaves have all been found fit to read."""
 
     name: str | None
@@ -120,7 +106,45 @@ class _Opened(NamedTuple):
     sources: dict[str, Source]
     skipped: list[str]
 
-    def read(self, wanted: int) -> list[Partial]:
+    def tracer(self) -> Tracing | None:
+        """Return the adapter of the leaves that are being traced, if any are."""
+        return registry.tracing_adapter(
+            s.traced for s in self.sources.values() if s.traced is not None
+        )
+
+    def concrete(self) -> "Opened":
+        """Return the leaves that have values now, as a tree."""
+        sources = {path: s for path, s in self.sources.items() if s.traced is None}
+        return self._replace(is_tree=True, sources=sources)
+
+    def measure(self) -> Stats:
+        """Read every leaf."""
+        leaves = {}
+        for (path, source), partial in zip(
+            self.sources.items(), self._read(EVERYTHING), strict=True
+        ):
+            unread = (source.unread,) if source.unread else ()
+            leaves[path] = Stats(self.name_of(path), source.described(), partial, None, unread)
+        if not self.is_tree:
+            return leaves[""]
+        partly = [f"{path} ({piece})" for path, leaf in leaves.items() for piece in leaf.skipped]
+        return tree_stats(self.name, leaves, (*self.skipped, *partly))
+
+    def search(self, wanted: int) -> bool:
+        """Return whether any leaf has an element of a wanted kind."""
+        if any(partial.has(wanted) for partial in self._read(wanted)):
+            return True
+        for path, source in self.sources.items():
+            if source.unread:
+                cause = f"it has {source.unread}; stats() measures what is here and lists the rest"
+                raise ValueError(_cannot_check(path, cause))
+        return False
+
+    def name_of(self, path: str) -> str | None:
+        """Return the `Stats.name` of a leaf."""
+        return trees.join(self.name, path) or self.name
+
+    def _read(self, wanted: int) -> list[Partial]:
         return collect((self._parts(path, wanted) for path in self.sources), wanted)
 
     def _parts(self, path: str, wanted: int) -> Iterator[Part]:
@@ -130,20 +154,22 @@ class _Opened(NamedTuple):
             raise _with_path(error, trees.join(self.name, path)) from error.__cause__
 
 
-def _open(x: Any, name: str | None, *, skip_unknown: bool | None) -> _Opened:
-    """Open every leaf. `skip_unknown` is None if the caller has no such option."""
+def leaves_of(x: Any, name: str | None) -> tuple[bool, Iterable[tuple[str, Any]]]:
+    """Return whether `x` is a tree, and its leaves by path. A lone array's path is empty."""
     children = registry.children_of(x)
-    leaves: Iterable[tuple[str, Any]]
     if children is None:
-        leaves = [("", x)]
-    elif children == () and trees.children_of(x) is None:
+        return False, [("", x)]
+    if children == () and trees.children_of(x) is None:
         what = "None" if x is None else f"a {type_name(type(x))}"
         cause = f"{what} holds no numbers; expected an array, a number or a tree of them"
         raise TypeError(_cannot_check(name, cause))
-    else:
-        leaves = trees.walk(x, children, registry.children_of, name)
+    return True, trees.walk(x, children, registry.children_of, name)
 
-    opened = _Opened(name, children is not None, {}, [])
+
+def open_leaves(x: Any, name: str | None, *, skip_unknown: bool | None) -> Opened:
+    """Open every leaf. `skip_unknown` is None if the caller has no such option."""
+    is_tree, leaves = leaves_of(x, name)
+    opened = Opened(name, is_tree, {}, [])
     for path, leaf in leaves:
         try:
             opened.sources[path] = registry.open_array(leaf)

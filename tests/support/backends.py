@@ -13,6 +13,7 @@ MODULES = {
     "dask": ["dask.array", "distributed"],
     "cupy": ["cupy"],
     "ecosystem": ["scipy.sparse", "pandas", "pyarrow", "xarray", "h5py", "safetensors"],
+    "flax": ["flax", "optax"],
     "paddle": ["paddle"],
     "tensorflow": ["tensorflow"],
     "gpu:cupy": ["cupy"],

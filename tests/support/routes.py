@@ -22,6 +22,10 @@ def is_exotic(dtype):
     return part.itemsize > 8 or (part.name != "bool" and cases.width(part) < 8)
 
 
+def ask(array):
+    return ac.stats(array), ac.has_nan(array), ac.has_inf(array), ac.all_finite(array)
+
+
 class Route:
     needs, backend, device, kernel = "numpy", "numpy", "cpu", "cpu"
     tolerance = None  # that of the contract
@@ -40,6 +44,9 @@ class Route:
 
     def put(self, x):
         return x
+
+    def ask(self, array):
+        return ask(array)
 
     def kernel_for(self, dtype):
         return "array-api" if is_exotic(dtype) else self.kernel
@@ -148,6 +155,18 @@ class Jax(Route):
         return jax.device_put(native(x), jax.devices(self.platform)[0])
 
 
+class Jit(Jax):
+    """Statistics computed in a compiled function, and read after it has returned them."""
+
+    kernel, examples = "array-api", 1
+
+    def ask(self, array):
+        import jax
+
+        s, *answers = jax.jit(ask)(array)
+        return s, *map(bool, answers)
+
+
 class Dask(Route):
     needs = backend = "dask"
     examples = 4
@@ -190,6 +209,8 @@ ALL = [
     Jax("jax"),
     Jax("jax-core", kernel="array-api", examples=2),
     Jax("jax-core-x32", kernel="array-api", examples=2, x64=False, tolerance=1e-4),
+    Jit("jit"),
+    Jit("jit-x32", x64=False),
     Dask("dask"),
     CuPy("cupy", kernel="array-api"),
 ]
@@ -198,15 +219,14 @@ ALL = [
 def verify(route, x, right=None):
     """Send `x` along `route`, and compare all that arraycheck says of it with the oracle."""
     right = right or oracle.expected(x)
-    array = route.put(x)
-    s = ac.stats(array)
+    s, has_nan, has_inf, all_finite = route.ask(route.put(x))
     oracle.assert_matches(s, x, route.tolerance, right)
     assert (s.backend, s.device, s.kernel) == (
         route.backend,
         route.device,
         route.kernel_for(x.dtype),
     )
-    assert ac.has_nan(array) is (right["num_nan"] > 0)
-    assert ac.has_inf(array) is (right["num_inf"] > 0)
-    assert ac.all_finite(array) is right["ok"]
+    assert has_nan is (right["num_nan"] > 0)
+    assert has_inf is (right["num_inf"] > 0)
+    assert all_finite is right["ok"]
     return s

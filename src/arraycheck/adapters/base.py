@@ -4,18 +4,26 @@ import abc
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from ..core.blocks import Index
 from ..core.dtypes import DTYPES, DType, dtype_named
 from ..core.partial import Partial
 from ..core.parts import Part
-from ..core.refusals import UnreadableError
-from ..core.stats import Description
+from ..core.refusals import UnreadableError, UnsupportedError
+from ..core.stats import Description, Stats
 from ..core.trees import Children
 from ..kernels import host
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from ..core.reduction import Means
+    from ..measuring import Opened
+    from ..reporting.allow import Allow
+    from ..reporting.options import Level, Options
+    from ..reporting.site import Site
+
+# An array's shape, and a function that copies or views a block of it in host memory.
+Blocks = tuple[tuple[int, ...], Callable[[Index], host.HostArray]]
 
 
 class Source(NamedTuple):
@@ -25,6 +33,7 @@ class Source(NamedTuple):
     read: Callable[[int], Iterable[Part]]  # takes what is wanted
     unread: str | None = None  # the piece of it that this process cannot reach
     revised: Callable[[], Description] | None = None  # for what only the reading tells
+    traced: Any = None  # the array, if it has no values yet because a compiler is tracing it
 
     def described(self) -> Description:
         """Describe the array, once it has been read."""
@@ -72,7 +81,7 @@ class Adapter(abc.ABC):
     def synchronize(self, x: Any) -> None:  # noqa: B027
         """Wait until the memory of `x` holds its values. Called before `host_view`."""
 
-    def host_view(self, x: Any) -> "np.ndarray[Any, Any] | None":
+    def host_view(self, x: Any) -> np.ndarray[Any, Any] | None:
         """View `x` as a NumPy array with no copy, or return None if it is not in host memory.
 
         Only the bytes and byte order count, so any NumPy dtype of the right size will do.
@@ -131,3 +140,62 @@ class Adapter(abc.ABC):
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         """Read a plain array with the least overhead, or return None for the general way."""
         return None
+
+    def _blocks(self, x: Any) -> Blocks:
+        """Give the elements of an opened array, for a dump. As in `host_view`, only bytes count."""
+        self.synchronize(x)
+        view = self.host_view(x)
+        if view is not None:
+            return host_blocks(view)
+
+        def fetch(index: Index) -> host.HostArray:
+            try:
+                return np.from_dlpack(x[index] if index else x, device="cpu")
+            except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+                msg = f"its library cannot copy it to the host through DLPack: {error}"
+                raise UnsupportedError(msg) from error
+
+        return tuple(map(int, x.shape)), fetch
+
+    def _rank(self) -> int | None:
+        """Return this process's rank, if the library has set up a job of several."""
+        return None
+
+    def _tap(
+        self, x: Any, name: str | None, site: "Site", options: "Options", *, replaceable: bool
+    ) -> Any:
+        """Return `x` or a stand-in for it, such that its gradient will be checked."""
+        return x
+
+    def _rebuilder(self, x: Any) -> Callable[[list[Any]], Any] | None:
+        """Return what makes a container like `x` from new `_registered_children`."""
+        return None
+
+
+class Tracing(Adapter):
+    """An adapter for a library that traces functions, and runs them later."""
+
+    @abc.abstractmethod
+    def _is_traced(self, x: Any) -> bool:
+        """Whether `x` has no values yet."""
+
+    @abc.abstractmethod
+    def _trace_options(self, level: "Level | None", allow: "Allow") -> "Options":
+        """Return the options that the function being traced is compiled for."""
+
+    @abc.abstractmethod
+    def _traced_stats(self, opened: "Opened") -> Stats:
+        """Return statistics whose fields are traced scalars."""
+
+    @abc.abstractmethod
+    def _traced_search(self, opened: "Opened", wanted: int) -> Any:
+        """Return a traced bool."""
+
+    @abc.abstractmethod
+    def _check_when_run(self, opened: "Opened", site: "Site", options: "Options") -> None:
+        """Add a check of the traced leaves to the function."""
+
+
+def host_blocks(view: host.HostArray) -> Blocks:
+    """Give the elements of an array that is in host memory."""
+    return view.shape, lambda index: view[index] if index else view

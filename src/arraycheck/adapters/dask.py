@@ -8,11 +8,12 @@ import dask
 import dask.array as da
 import numpy as np
 
+from ..core.blocks import Index
 from ..core.partial import Partial, merge
 from ..core.parts import Deferred, complete
 from ..core.stats import Description
 from . import registry
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source
 from .numpy import dtype_of
 
 
@@ -32,6 +33,16 @@ class DaskAdapter(Adapter):
     def _open(self, x: Any) -> Source:
         job = _Job(x)
         return Source(job.description, lambda _: [Deferred(_compute, job)], revised=job.describe)
+
+    def _blocks(self, x: Any) -> Blocks:
+        if np.isnan(x.size):
+            x = x.copy().compute_chunk_sizes()
+
+        def fetch(index: Index) -> Any:
+            shape, fetch_computed = registry.blocks_of(x[index].compute())
+            return fetch_computed(tuple(slice(0, extent) for extent in shape))
+
+        return tuple(map(int, x.shape)), fetch
 
 
 class _Job:

@@ -1,5 +1,6 @@
 """Libraries with no adapter of their own, read through the protocols that they speak."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Mapping
@@ -14,7 +15,7 @@ from ..core.stats import Description
 from ..kernels import host
 from ..kernels.buffers import as_numpy
 from . import dlpack
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source, host_blocks
 from .numpy import CONVERSION_BLOCK, NUMPY, dtype_of
 
 
@@ -46,6 +47,19 @@ class ExporterAdapter(Adapter):
     def _open(self, x: Any) -> Source:
         return (_open_dlpack(x) or _open_converted(x)).held_by(_library(x))
 
+    def _blocks(self, x: Any) -> Blocks:
+        if dlpack.device_name(x) not in (None, "cpu") or (
+            hasattr(type(x), "__cuda_array_interface__") and not dlpack.device_of(x)
+        ):
+            msg = "it is on a GPU; dump cupy.from_dlpack(x) or cupy.asarray(x), which copy nothing"
+            raise UnsupportedError(msg)
+        with contextlib.suppress(*dlpack.EXPORT_ERRORS):
+            buffer, _ = dlpack.export(x.detach() if hasattr(x, "detach") else x)
+            return host_blocks(as_numpy(buffer))
+        if (shape := _sliceable_shape(x)) is not None:
+            return shape, lambda index: np.asarray(x[index[0] if len(index) == 1 else index])
+        return NUMPY._blocks(np.asanyarray(x))
+
 
 def _open_dlpack(x: Any) -> Source | None:
     """Open `x` in place, or return None if it may be converted instead."""
@@ -73,12 +87,19 @@ def _open_dlpack(x: Any) -> Source | None:
     return Source(description, functools.partial(host.read, as_numpy(buffer), buffer.dtype))
 
 
-def _open_converted(x: Any) -> Source:
-    stated = getattr(x, "dtype", None)
-    if isinstance(stated, np.dtype) and hasattr(x, "__getitem__"):
+def _sliceable_shape(x: Any) -> tuple[int, ...] | None:
+    """Return the shape of `x` if it is large, and slices as a NumPy array does."""
+    if isinstance(getattr(x, "dtype", None), np.dtype) and hasattr(x, "__getitem__"):
         shape = getattr(x, "shape", None)
         if isinstance(shape, tuple) and math.prod(shape) > CONVERSION_BLOCK:
-            return open_sliced(x, stated, shape)
+            return tuple(map(int, shape))
+    return None
+
+
+def _open_converted(x: Any) -> Source:
+    stated = getattr(x, "dtype", None)
+    if (shape := _sliceable_shape(x)) is not None:
+        return open_sliced(x, x.dtype, shape)
     try:
         data = np.asanyarray(x)
     except (RuntimeError, TypeError, ValueError) as error:

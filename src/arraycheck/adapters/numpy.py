@@ -16,7 +16,7 @@ from ..core.stats import Description
 from ..core.trees import Children
 from ..kernels import cpu, host
 from ..kernels.host import HostArray
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source, host_blocks
 
 # Elements converted at a time, where an array cannot be read in place.
 CONVERSION_BLOCK = 1 << 20
@@ -62,11 +62,15 @@ class NumPyAdapter(Adapter):
         data = np.asarray(x)
         dtype = dtype_of(data.dtype)
         description = Description(self.name, "cpu", dtype.name, data.shape)
-        masked = sys.modules.get("numpy.ma")
-        if masked and isinstance(x, masked.MaskedArray) and masked.getmask(x) is not masked.nomask:
-            mask = np.asarray(masked.getmask(x))
+        if (mask := _mask_of(x)) is not None:
             return Source(description, functools.partial(_read_masked, data, mask, dtype))
         return Source(description, functools.partial(host.read, data, dtype))
+
+    def _blocks(self, x: Any) -> Blocks:
+        if (mask := _mask_of(x)) is not None and mask.any():
+            msg = "no format holds a mask; dump x.filled(value), or x.data and x.mask as a tree"
+            raise UnsupportedError(msg)
+        return host_blocks(np.asarray(x))
 
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         dtype = _dtypes.get(x.dtype) if type(x) is np.ndarray else None
@@ -76,6 +80,13 @@ class NumPyAdapter(Adapter):
         if partial is None:
             return None
         return tuple.__new__(Description, ("numpy", "cpu", dtype.name, x.shape)), partial
+
+
+def _mask_of(x: Any) -> HostArray | None:
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(x, masked.MaskedArray) and masked.getmask(x) is not masked.nomask:
+        return np.asarray(masked.getmask(x))
+    return None
 
 
 def _read_masked(data: HostArray, mask: HostArray, dtype: DType, wanted: int) -> Iterable[Partial]:

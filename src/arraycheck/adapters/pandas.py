@@ -14,7 +14,7 @@ from ..core.refusals import UnsupportedError
 from ..core.stats import Description
 from ..core.trees import Children
 from ..kernels import host
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source
 from .numpy import CONVERSION_BLOCK, NUMPY, dtype_of
 
 
@@ -45,6 +45,16 @@ class PandasAdapter(Adapter):
             return by_blocks((len(x),), CONVERSION_BLOCK // 2, read_block, wanted)
 
         return Source(Description(self.name, "cpu", dtype.name, (len(x),)), read)
+
+    def _blocks(self, x: Any) -> Blocks:
+        if isinstance(x.dtype, np.dtype):
+            return NUMPY._blocks(x)
+        values, storage = getattr(x, "array", x), _storage(x.dtype)
+        if storage.kind not in "fc" and values.isna().any():
+            msg = f"it has missing values, which {storage} cannot hold; convert it to floats"
+            raise UnsupportedError(msg)
+        missing = {"na_value": np.nan} if storage.kind in "fc" else {}
+        return (len(x),), lambda index: values[index[0]].to_numpy(storage, **missing)
 
 
 def _storage(dtype: Any) -> np.dtype[Any]:

@@ -9,7 +9,7 @@ from ..core.partial import Partial
 from ..core.refusals import UnsupportedError
 from ..core.stats import Description
 from ..core.trees import Children
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source
 from .numpy import NUMPY
 
 _MAX_DIMS = 32
@@ -39,6 +39,9 @@ class PythonAdapter(Adapter):
         except (ValueError, OverflowError) as error:
             raise UnsupportedError(str(error)) from None
         return NUMPY._open(data).held_by(self.name)
+
+    def _blocks(self, x: Any) -> Blocks:
+        return NUMPY._blocks(x)
 
 
 def _is_array(x: Any) -> bool:

@@ -5,12 +5,12 @@ import importlib
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..core import trees
 from ..core.refusals import UnsupportedError, type_name
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source, Tracing
 from .generic import ARRAY_API, EXPORTER
 from .numpy import NUMPY
 from .python import PYTHON
@@ -57,7 +57,7 @@ def children_of(x: Any) -> trees.Children | None:
         return adapter._children(x)
     if type(x) is not dict:
         # Any class can be made a pytree at any time, so this is asked afresh.
-        for library in _imported():
+        for library in imported():
             if (children := library._registered_children(x)) is not None:
                 return children
     children = trees.children_of(x)
@@ -75,6 +75,13 @@ def open_array(x: Any) -> Source:
     raise UnsupportedError(problem)
 
 
+def blocks_of(x: Any) -> Blocks:
+    """Give the elements of a leaf that `open_array` has accepted."""
+    adapter = adapter_for(x)
+    assert adapter is not None
+    return adapter._blocks(x)
+
+
 def _search(cls: type) -> Adapter | None:
     if issubclass(cls, (str, bytes)):  # NumPy's strings are arrays by every other test
         return None
@@ -83,11 +90,21 @@ def _search(cls: type) -> Adapter | None:
 
 def _candidates() -> Iterator[Adapter]:
     yield from _plugins()
-    yield from _imported()
+    yield from imported()
     yield from (NUMPY, PYTHON, ARRAY_API, EXPORTER)
 
 
-def _imported() -> Iterator[Adapter]:
+def tracing_adapter(leaves: Iterable[Any]) -> Tracing | None:
+    """Return the adapter of the first leaf that a compiler is tracing."""
+    for leaf in leaves:
+        adapter = adapter_for(leaf)
+        if isinstance(adapter, Tracing) and adapter._is_traced(leaf):
+            return adapter
+    return None
+
+
+def imported() -> Iterator[Adapter]:
+    """Yield the adapters of the optional libraries that the program has imported."""
     return (_built_in(module) for library, module in _OPTIONAL.items() if sys.modules.get(library))
 
 

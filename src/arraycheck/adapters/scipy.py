@@ -8,11 +8,12 @@ import scipy.sparse
 
 from ..core.partial import Partial
 from ..core.parts import complete
+from ..core.refusals import UnsupportedError
 from ..core.stats import Description
 from ..kernels import host
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source
 from .numpy import CONVERSION_BLOCK, dtype_of
-from .sparse import with_implicit_zeros
+from .sparse import NO_DUMP, with_implicit_zeros
 
 
 class SciPyAdapter(Adapter):
@@ -34,6 +35,9 @@ class SciPyAdapter(Adapter):
             yield with_implicit_zeros(stored, shape, dtype)
 
         return Source(Description(self.name, "cpu", dtype.name, shape), read)
+
+    def _blocks(self, x: Any) -> Blocks:
+        raise UnsupportedError(NO_DUMP)
 
 
 def _without_duplicates(x: Any) -> Any:

@@ -5,6 +5,8 @@ import math
 from ..core.dtypes import DType
 from ..core.partial import Partial, merge
 
+NO_DUMP = "it is sparse, and no format here is; dump its values and indices, or a dense copy"
+
 
 def with_implicit_zeros(stored: Partial, shape: tuple[int, ...], dtype: DType) -> Partial:
     """Add the elements that a sparse array does not store."""

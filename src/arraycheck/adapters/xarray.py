@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from . import registry
-from .base import Adapter, Source
+from .base import Adapter, Blocks, Source
 from .generic import open_sliced
 from .numpy import CONVERSION_BLOCK
 
@@ -24,6 +24,12 @@ class XarrayAdapter(Adapter):
         if variable.size > CONVERSION_BLOCK and _is_on_disk(variable):
             return open_sliced(variable, variable.dtype, variable.shape).held_by(self.name)
         return registry.open_array(variable.data).held_by(self.name)
+
+    def _blocks(self, x: Any) -> Blocks:
+        variable = getattr(x, "variable", x)
+        if variable.size > CONVERSION_BLOCK and _is_on_disk(variable):
+            return variable.shape, lambda index: np.asarray(variable[index])
+        return registry.blocks_of(variable.data)
 
 
 def _is_on_disk(variable: Any) -> bool:

@@ -105,6 +105,19 @@ DTYPES |= {
     ]
 }
 
+# What PaddlePaddle calls them, in its logs.
+SHORT_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_LONG_NAMES = {short: name for name, short in SHORT_NAMES.items()}
+
+
+def name_of(dtype: object) -> str:
+    """Return the name of a dtype that a user gave as a string or as any library's object."""
+    if isinstance(dtype, str):
+        name = dtype
+    else:
+        name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
+    return _LONG_NAMES.get(name, name)
+
 
 def dtype_named(name: str) -> DType:
     """Look a dtype up, or refuse it."""

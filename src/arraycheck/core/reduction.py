@@ -9,9 +9,10 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from .blocks import blocks, origin_of, shape_of
+from .classes import Array
 from .dtypes import DType
 from .partial import Partial
-from .summary import HALVINGS, Array, Recipe, follows, interpret, summarize
+from .summary import HALVINGS, Recipe, follows, interpret, summarize
 
 # Real numbers per block. The temporaries of one come to at most 70 bytes for each.
 DEVICE_BLOCK = 1 << 19

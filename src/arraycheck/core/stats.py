@@ -157,6 +157,10 @@ class Stats:
         """The paths of what was passed over, and so is not vouched for."""
         return self._skipped
 
+    @property
+    def _is_tree(self) -> bool:
+        return self._leaves is not None
+
     def __bool__(self) -> NoReturn:
         msg = "a Stats is neither true nor false: use .ok, which is True if there is no NaN or Inf"
         raise TypeError(msg)

@@ -12,10 +12,9 @@ import numpy as np
 from array_api_compat import device
 
 from .blocks import unravel
+from .classes import Array, Classes, classify, counted, of_complex
 from .dtypes import DType
 from .partial import Partial
-
-Array = Any
 
 # 2**-n for each exponent gap n. Beyond the last, an element is too small to move the sums.
 HALVINGS = [2.0**-n for n in range(126)] + [0.0]
@@ -33,16 +32,6 @@ class Recipe(NamedTuple):
     bits: Callable[[Array], Array] | None
     counts_only: bool
     has_int64: bool  # without it, a library may refuse its own counting and searching functions
-
-
-class _Classes(NamedTuple):
-    """Masks over real numbers."""
-
-    bad: Array
-    inf: Array
-    negative: Array
-    zero: Array
-    subnormal: Array
 
 
 def follows(xp: Any, year: str) -> bool:
@@ -96,24 +85,12 @@ def interpret(recipe: Recipe, shape: tuple[int, ...], size: int, *vectors: list[
 
 def _summarize_bits(recipe: Recipe, bits: Array, halvings: Array) -> tuple[Array, ...]:
     xp, dtype = recipe.xp, recipe.dtype
-    if dtype.kind == "ufloat":
-        code = xp.astype(bits, xp.int16) & 0xFF
-        negative = code < 0
-    else:
-        code = bits & ((1 << (dtype.bits - 1)) - 1)
-        negative = code != bits
-    never = xp.zeros_like(negative)
-    zero = code == 0 if dtype.mantissa else never
-    bad = code > dtype.max_finite
-    if dtype.negative_zero_is_nan:
-        bad = negative & zero
-    inf = never if dtype.infinity is None else code == dtype.infinity
-    subnormal = (code < 1 << dtype.mantissa) & (code != 0)
-    counts, bad = _count(recipe, _Classes(bad, inf, negative, zero, subnormal))
+    code, classes = classify(xp, dtype, bits)
+    counts, bad = _count(recipe, classes)
     if recipe.counts_only:
         return (_vector(xp, [*counts, counts[0]]),)
 
-    sign = 1 - 2 * xp.astype(negative, code.dtype)  # `where` is slow on a mask with no pattern
+    sign = 1 - 2 * xp.astype(classes.negative, code.dtype)  # `where` is slow on a noisy mask
     extremes = _extremes(xp, code * sign, bad, dtype.max_finite)
     code = xp.where(bad, _scalar(xp, 0, code), code)
     if dtype.mantissa:
@@ -138,7 +115,7 @@ def _summarize_values(recipe: Recipe, x: Array) -> tuple[Array, ...]:
     tiny = xp.abs(x) < min_normal
     x = xp.where(tiny & flushes, _scalar(xp, 0, x), x)
     zero = x == 0
-    counts, bad = _count(recipe, _Classes(~xp.isfinite(x), xp.isinf(x), x < 0, zero, tiny & ~zero))
+    counts, bad = _count(recipe, Classes(~xp.isfinite(x), xp.isinf(x), x < 0, zero, tiny & ~zero))
     counts = _vector(xp, [*counts, flushes])
     if recipe.counts_only:
         return (counts,)
@@ -173,24 +150,15 @@ def _summarize_integers(recipe: Recipe, x: Array) -> tuple[Array, ...]:
     )
 
 
-def _count(recipe: Recipe, reals: _Classes) -> tuple[list[Array], Array]:
+def _count(recipe: Recipe, reals: Classes) -> tuple[list[Array], Array]:
     """Count elements by class. Also return the real numbers that belong to a bad element."""
     xp = recipe.xp
-    bad, inf, negative, zero, subnormal = reals
-    left_out = bad
+    elements, left_out = reals, reals.bad
     if recipe.dtype.parts == 2:
-        re = _Classes(*(mask[0::2] for mask in reals))
-        im = _Classes(*(mask[1::2] for mask in reals))
-        bad = re.bad | im.bad
-        inf = bad & (re.bad == re.inf) & (im.bad == im.inf)
-        negative = (re.inf & re.negative) | (~re.inf & im.negative)
-        zero = re.zero & im.zero
-        subnormal = (re.subnormal | im.subnormal) & ~bad
-        left_out = xp.reshape(xp.stack([bad, bad], axis=1), (-1,))
-    elif recipe.dtype.negative_zero_is_nan:
-        zero = zero & ~bad
-    masks = (bad, inf & ~negative, inf & negative, zero, subnormal)
-    return [*(_how_many(recipe, mask) for mask in masks), _first(recipe, bad)], left_out
+        elements = of_complex(*(Classes(*(mask[i::2] for mask in reals)) for i in (0, 1)))
+        left_out = xp.reshape(xp.stack([elements.bad, elements.bad], axis=1), (-1,))
+    counts = [_how_many(recipe, mask) for mask in counted(elements)]
+    return [*counts, _first(recipe, elements.bad)], left_out
 
 
 def _first(recipe: Recipe, mask: Array) -> Array:

@@ -1,1 +1,1 @@
-"""What happens to a result: levels and errors."""
+"""What happens to a result: options, levels, log lines, dumps and errors."""

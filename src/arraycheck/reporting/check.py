@@ -1,11 +1,15 @@
-"""`check`: measure, then act on the result."""
+"""`check`, `probe`, `step` and `flush`."""
 
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from ..adapters import compilers
 from ..core.stats import Stats
-from ..measuring import stats
-from .allow import Allow, offends, parse_allow
-from .errors import NonFiniteError, describe_failure
+from ..measuring import Opened, leaves_of, open_leaves, stats
+from . import pending, site
+from .allow import Allow
+from .options import Level, Options, resolve, silent_when_sound
+
+T = TypeVar("T")
 
 
 def check(
@@ -13,19 +17,136 @@ def check(
     name: str | None = None,
     *,
     op: str | None = None,
-    level: str | int | None = None,
+    level: Level | None = None,
     allow: Allow = (),
     skip_unknown: bool = False,
 ) -> Stats:
-    """Measure `x` as `stats` does, and raise `NonFiniteError` if it holds a NaN or Inf."""
-    if level not in (None, "abort", 0, "off"):
-        msg = f"level must be 'abort' or 'off', not {level!r}"
-        raise ValueError(msg)
-    allowed = parse_allow(allow)
+    """Measure `x` as `stats` does, then raise, log or dump as the options say.
+
+    It works inside `jax.jit` and JAX's other transformations.
+
+    Parameters
+    ----------
+    x, name, skip_unknown
+        As for `stats`.
+    op
+        The operation that made `x`, for the log line and the error.
+    level
+        The level for this check; see `configure`. By default a NaN or Inf raises.
+    allow
+        Any of ``"nan"``, ``"inf"``, ``"+inf"`` and ``"-inf"``: what is there on purpose.
+
+    Raises
+    ------
+    NonFiniteError
+        At level ``"abort"``, if `x` holds a NaN or Inf that is not allowed, or an earlier check in
+        compiled code failed and has not been raised.
+
+    Examples
+    --------
+    >>> import arraycheck as ac
+    >>> ac.check([0.5, float("-inf")], "scores", allow="-inf").max
+    0.5
+    """
+    if op is not None and not isinstance(op, str):
+        msg = f"op must be a string, not {op!r}"
+        raise TypeError(msg)
     result = stats(x, name, skip_unknown=skip_unknown)
-    if result.ok or level == "off":
+    if type(result) is not Stats:
+        opened = open_leaves(x, name, skip_unknown=skip_unknown)
+        check_traced(opened, x, site.caller(op), level, allow)
         return result
-    offenders = [leaf for leaf in result.leaves.values() or [result] if offends(leaf, allowed)]
-    if offenders:
-        raise NonFiniteError(describe_failure(result, offenders, op), result)
+    if pending.waiters:
+        pending.deliver()
+    plain = level is None and type(allow) is tuple and not allow
+    if not (plain and result.ok and silent_when_sound()):
+        act(result, x, site.caller(op), resolve(level, allow))
     return result
+
+
+def check_traced(
+    opened: Opened, x: Any, where: site.Site, level: Level | None, allow: Allow
+) -> Options:
+    """Add a check to the function being traced. Leaves that have values are checked now."""
+    tracer = opened.tracer()
+    assert tracer is not None
+    options = tracer._trace_options(level, allow)
+    if options.level != "off":
+        if (concrete := opened.concrete()).sources:
+            act(concrete.measure(), x, where, options)
+        tracer._check_when_run(opened, where, options)
+    return options
+
+
+def act(result: Stats, x: Any, where: site.Site, options: Options) -> None:
+    """Log, dump and raise for the statistics of `x`."""
+    from .report import report  # most programs never need it, and it is slow to import
+
+    error = report(result, where, options, lambda: dict(leaves_of(x, result.name)[1]))
+    if error is not None:
+        try:
+            raise error
+        finally:
+            del error  # or its traceback would keep it, and `x`, alive in a cycle
+
+
+def probe(x: T, name: str | None = None, *, grad: bool = True, allow: Allow = ()) -> T:
+    """Return `x`, after checking it and arranging for its gradient to be checked.
+
+    It changes no value and no gradient. The gradient is checked in JAX and PyTorch, in compiled
+    code too; in other libraries, only the value. At level ``"off"`` it does nothing at all.
+
+    Parameters
+    ----------
+    x
+        An array or a tree. Use the result in its place, or the gradient may pass the probe by.
+    name
+        A name for the log line and the error.
+    grad
+        Whether to check the gradient too.
+    allow
+        As for `check`. It applies to the value and the gradient alike.
+
+    Examples
+    --------
+    >>> import arraycheck as ac, numpy as np
+    >>> ac.probe(np.exp([0.0, 1.0]), "growth").round(2)
+    array([1.  , 2.72])
+    """
+    if name is not None and not isinstance(name, str):
+        msg = f"name must be a string, not {name!r}"
+        raise TypeError(msg)
+    if (rewritten := compilers.probe_for_compiler()) is not None:
+        return cast(T, rewritten(x, name, grad, allow))
+    from .probing import probe_now
+
+    return cast(T, probe_now(x, name, grad, allow, site.caller(None)))
+
+
+def step(to: int | None = None) -> int:
+    """Advance the step counter, which starts at 0, and return it.
+
+    Log lines carry the step, and the `steps` option refers to it. It first does what `flush`
+    does, so that checks in compiled code are counted in the step that launched them.
+
+    Parameters
+    ----------
+    to
+        Set the counter to this instead, as when resuming from a checkpoint.
+    """
+    try:
+        flush()
+    finally:
+        number = site.advance(to)
+    return number
+
+
+def flush() -> None:
+    """Wait for every check that this thread has launched in compiled code, and for its writes.
+
+    Raises
+    ------
+    NonFiniteError
+        If one of them failed at level ``"abort"`` and has not been raised.
+    """
+    pending.deliver()

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..core import display
 from ..core.stats import Stats
+from .site import Site
 
 _MAX_LEAVES = 5
 
@@ -27,12 +28,19 @@ class NonFiniteError(FloatingPointError):
         return type(self), (self.args[0], self.stats), self.__dict__
 
 
-def describe_failure(checked: Stats, offenders: list[Stats], op: str | None) -> str:
+def describe_failure(
+    checked: Stats, offenders: list[Stats], site: Site, step: int, notes: list[str]
+) -> str:
     """Write the message for `checked`, of whose arrays `offenders` failed."""
     # The first line is worded as PaddlePaddle's, because people search their logs for that.
     first = offenders[0]
     counts = f"num_nan={first.num_nan}, num_inf={first.num_inf}, num_zero={first.num_zero}"
-    place = [("device", first.device), ("op", op), ("tensor", first.name), ("dtype", first.dtype)]
+    place = [
+        ("device", first.device),
+        ("op", site.op),
+        ("tensor", first.name),
+        ("dtype", first.dtype),
+    ]
     fields = ", ".join(f"{key}={display.printable(value)}" for key, value in place if value)
     lines = [f"There are NAN or INF ({counts}) in [{fields}]"]
     lines += [f"  {display.line(leaf)}" for leaf in offenders[:_MAX_LEAVES]]
@@ -41,6 +49,10 @@ def describe_failure(checked: Stats, offenders: list[Stats], op: str | None) -> 
         more = "; print the error's .stats for the rest" if len(offenders) > _MAX_LEAVES else ""
         lines.append(f"  {len(offenders):,} of {total} failed{more}")
         lines += [f"  {note}" for note in display.skipped(checked)]
+    what = "this is the gradient (backward pass) of the value" if site.phase == "backward" else ""
+    where = f"checked at {site.filename}:{site.lineno}" if site.filename else what and "probed"
+    context = ", ".join(filter(None, [f"{what} {where}".strip(), f"step {step}" * bool(step)]))
+    lines += [f"  {display.printable(note)}" for note in (context, *notes) if note]
     if not (first.num_nan or first.num_posinf):
         lines.append("  If the -Inf is a deliberate mask, pass allow='-inf'.")
     return "\n".join(lines)

@@ -1,5 +1,5 @@
 """JAX."""
 
-from .arrays import JaxAdapter
+from .tracing import JaxAdapter
 
 ADAPTER = JaxAdapter()

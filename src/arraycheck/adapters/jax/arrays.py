@@ -10,21 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.blocks import origin_of
+from ...core.blocks import Index, origin_of, shape_of
 from ...core.dtypes import DType
 from ...core.partial import Partial
 from ...core.parts import Part, then
-from ...core.refusals import UnreadableError, UnsupportedError
+from ...core.refusals import UnreadableError
 from ...core.stats import Description
 from ...core.trees import Children
-from ..base import Adapter, Source
+from ..base import Adapter, Blocks, Source
 from ..numpy import dtype_of
+from .reduction import real_bits
 
 if TYPE_CHECKING:
     from ...core.reduction import Means
 
 
-class JaxAdapter(Adapter):
+class ArraysAdapter(Adapter):
     """Each shard is read on its own device, once however often it is replicated."""
 
     name = "jax"
@@ -50,28 +51,40 @@ class JaxAdapter(Adapter):
         dtype = dtype_of(x.dtype)
         if dtype.parts == 2:
             x = jnp.stack([x.real, x.imag], axis=1).reshape(-1)
-        if dtype.bits >= 8:
-            return jax.lax.bitcast_convert_type(x, f"int{dtype.bits}")
-        if dtype.is_float:
-            x = jax.lax.bitcast_convert_type(x, f"uint{dtype.bits}")
-        return x.astype(jnp.int8)
+        return real_bits(x, dtype)
 
     def _children(self, x: Any) -> Children | None:
         return () if isinstance(x, jnp.ufunc) or holds_no_numbers(x) else None
 
     def _registered_children(self, x: Any) -> Children | None:
-        if x is None or not jax.tree_util.is_tree_node(type(x)):
-            return None
-        if isinstance(x, (dict, tuple)) and not _has_own_flattening(x):
-            return None  # JAX would sort the keys, and not every two keys compare
-        calls = itertools.count()
-        pairs, _ = jax.tree_util.tree_flatten_with_path(x, lambda _: next(calls) > 0)
-        return [(_key_name(path[0]), child) for path, child in pairs]
+        level = one_level(x)
+        return None if level is None else [(_key_name(path[0]), child) for path, child in level[0]]
+
+    def _rank(self) -> int | None:
+        several = jax.distributed.is_initialized() and jax.process_count() > 1
+        return int(jax.process_index()) if several else None
+
+    def _blocks(self, x: Any) -> Blocks:
+        shards = {origin_of(shard.index): shard.data for shard in x.addressable_shards}
+
+        def fetch(index: Index) -> np.ndarray[Any, Any]:
+            block = np.empty(shape_of(index), f"V{x.dtype.itemsize}")
+            for origin, shard in shards.items():
+                bounds = [
+                    (max(axis.start, start), min(axis.stop, start + extent), axis.start, start)
+                    for axis, start, extent in zip(index, origin, shard.shape, strict=True)
+                ]
+                if all(low < high for low, high, _, _ in bounds):
+                    here = tuple(slice(low - at, high - at) for low, high, at, _ in bounds)
+                    there = tuple(slice(low - at, high - at) for low, high, _, at in bounds)
+                    view: Any = self.host_view(shard)
+                    piece = np.asarray(shard[there] if view is None else view[(*there, ...)])
+                    block[here] = piece.view(block.dtype)
+            return block
+
+        return tuple(x.shape), fetch
 
     def _open(self, x: Any) -> Source:
-        if isinstance(x, jax.core.Tracer):
-            msg = "it is a JAX tracer, which has no values yet; check the function's result"
-            raise UnsupportedError(msg)
         if x.is_deleted():
             msg = "this JAX array has been deleted, or donated to a jitted function"
             raise UnreadableError(msg)
@@ -106,6 +119,17 @@ def device_name(device: Any) -> str:
         return "cpu"
     number = device.id if device.local_hardware_id is None else device.local_hardware_id
     return f"{device.platform}:{number}"
+
+
+def one_level(x: Any) -> tuple[list[tuple[Any, Any]], Any] | None:
+    """Flatten a registered pytree node as far as its children, or return None if it is none."""
+    if x is None or type(x) is list or not jax.tree_util.is_tree_node(type(x)):
+        return None
+    if isinstance(x, (dict, tuple)) and not _has_own_flattening(x):
+        return None  # JAX would sort the keys, and not every two keys compare
+    calls = itertools.count()
+    pairs, structure = jax.tree_util.tree_flatten_with_path(x, lambda _: next(calls) > 0)
+    return pairs, structure
 
 
 def holds_no_numbers(x: Any) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,9 +17,14 @@ from ...core.stats import Description
 from ...core.trees import Children
 from ...kernels import cpu
 from ...kernels.buffers import Buffer, as_numpy, c_strides
-from ..base import Adapter, Source
+from ..base import Adapter, Blocks, Source
 from ..numpy import CONVERSION_BLOCK
+from ..sparse import NO_DUMP
 from .sparse import read_sparse
+
+if TYPE_CHECKING:
+    from ...reporting.options import Options
+    from ...reporting.site import Site
 
 _LANES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -110,6 +115,37 @@ class TorchAdapter(Adapter):
                 raise
             msg = f"PyTorch cannot give the values of this {type_name(type(x))}: {error}"
             raise UnreadableError(msg) from error
+
+    def _blocks(self, x: Any) -> Blocks:
+        x = x.detach()
+        x = x.to_local() if hasattr(x, "device_mesh") else x
+        x = x.dequantize() if x.is_quantized else x.to_dense() if x.is_mkldnn else x
+        if x.layout != torch.strided:
+            raise UnsupportedError(NO_DUMP)
+        if self.dtype(x) == _PACKED_FLOAT4:
+            msg = "it has two values in each byte; dump its view as torch.uint8"
+            raise UnsupportedError(msg)
+
+        def fetch(index: Index) -> np.ndarray[Any, Any]:
+            buffer = buffer_of(x[index].resolve_conj().resolve_neg().cpu())
+            if buffer is None:
+                msg = f"this {type_name(type(x))} has no memory of its own to write"
+                raise UnreadableError(msg)
+            return as_numpy(buffer)
+
+        return tuple(x.shape), fetch
+
+    def _rank(self) -> int | None:
+        job = torch.distributed
+        several = job.is_available() and job.is_initialized() and job.get_world_size() > 1
+        return int(job.get_rank()) if several else None
+
+    def _tap(
+        self, x: Any, name: str | None, site: "Site", options: "Options", *, replaceable: bool
+    ) -> Any:
+        from .probe import tap
+
+        return tap(x, name, site, options, replaceable=replaceable)
 
     def _open_subclass(self, x: Any) -> Source | None:
         if torch.nn.parameter.is_lazy(x):

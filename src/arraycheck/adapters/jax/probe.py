@@ -1,0 +1,164 @@
+"""Checks inside compiled code: two primitives, so that every transformation treats them right.
+
+A bare debug callback would fire for each lane under `vmap`, whatever gate stood before it, and
+twice under `remat`; a `custom_vjp` would break `jvp`.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ...core.stats import Description, Stats, tree_stats
+from ...core.trees import join
+from ...measuring import stats
+from ...reporting.errors import NonFiniteError
+from ...reporting.options import Options
+from ...reporting.report import largest_finite, report
+from ...reporting.site import Site
+from ..numpy import dtype_of
+from . import delivery
+from .arrays import device_name
+from .reduction import holds, read
+
+_KINDS = frozenset({"nan", "+inf", "-inf"})
+
+
+class Check(NamedTuple):
+    """All that is fixed about a check when it is traced."""
+
+    name: str | None
+    paths: tuple[str, ...] | None  # None for a lone array
+    skipped: tuple[str, ...]
+    site: Site
+    options: Options
+
+    def __repr__(self) -> str:  # as a jaxpr shows it
+        return f"{self.name!r}:{self.site.phase}:{self.options.level}"
+
+    def act(self, leaves: list[Stats], arrays: Any) -> NonFiniteError | None:
+        """Report on the arrays' statistics, and return the error to raise, if any."""
+        paths = self.paths or ("",)
+        named = {
+            path: Stats(join(self.name, path) or self.name, s._description, s._partial)
+            for path, s in zip(paths, leaves, strict=True)
+        }
+        result = named[""] if self.paths is None else tree_stats(self.name, named, self.skipped)
+        return report(
+            result, self.site, self.options, lambda: dict(zip(paths, arrays, strict=True))
+        )
+
+
+# Checks its operands, and has no result. Its effect keeps it from being eliminated.
+check_p = Primitive("arraycheck_check")
+check_p.multiple_results = True
+
+
+@functools.cache
+def _callback_effects() -> Any:
+    return jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+
+
+def _check_now(*arrays: Any, check: Check) -> list[Any]:
+    if (error := check.act([stats(jnp.asarray(x)) for x in arrays], arrays)) is not None:
+        raise error
+    return []
+
+
+def _check_primals(primals: Any, tangents: Any, *, check: Check) -> tuple[Any, Any]:
+    return check_p.bind(*primals, check=check), []
+
+
+def _check_all_lanes(arrays: Any, axes: Any, *, check: Check) -> tuple[Any, Any]:
+    """Check a batch as one array with the lanes first, behind one gate."""
+    stacked = [
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+    return check_p.bind(*stacked, check=check), []
+
+
+def _lower_check(ctx: Any, *arrays: Any, check: Check) -> Any:
+    placement = ctx.module_context.axis_context
+    alone = getattr(placement, "num_devices", None) == 1
+    # The compiler is not told which device the program will run on: name this process's first.
+    device = device_name(jax.local_devices(backend=ctx.module_context.platforms[0])[0])
+    delivery.expect()
+    staged = functools.partial(_gate_and_callback, check, device, alone)
+    return mlir.lower_fun(staged, multiple_results=True)(ctx, *arrays)
+
+
+def _gate_and_callback(check: Check, device: str, alone: bool, *arrays: Any) -> list[Any]:
+    options = check.options
+    kinds = _KINDS - options.allow
+
+    def any_holds(above: float | None) -> Any:
+        return functools.reduce(jnp.logical_or, [holds(x, kinds, above) for x in arrays])
+
+    def call_back() -> None:
+        scalars, structure = jax.tree.flatten([read(x) for x in arrays])
+        layout = ([s.dtype for s in scalars], structure, [(x.dtype, x.shape) for x in arrays])
+        vector = jnp.concatenate([lax.bitcast_convert_type(s, jnp.uint32).ravel() for s in scalars])
+        on_host = functools.partial(_on_host, check, layout, device, alone)
+
+        def send(*dumped: Any) -> None:
+            jax.debug.callback(on_host, vector, *dumped)
+
+        if options.dump_dir is None:
+            send()
+        elif options.level in ("abort", "report"):
+            send(*arrays)
+        else:
+            lax.cond(any_holds(None), lambda: send(*arrays), send)
+
+    if options.level == "all":
+        call_back()
+    else:
+        above = largest_finite(options.target) if options.level == "overflow" else None
+        lax.cond(any_holds(above), call_back, lambda: None)
+    return []
+
+
+def _on_host(
+    check: Check, layout: Any, device: str, alone: bool, vector: Any, *arrays: Any
+) -> None:
+    dtypes, structure, types = layout
+    data, scalars, offset = np.asarray(vector).tobytes(), [], 0
+    for dtype in dtypes:
+        scalars.append(np.frombuffer(data, dtype, 1, offset)[0])
+        offset += dtype.itemsize
+    leaves = []
+    for reading, (dtype, shape) in zip(structure.unflatten(scalars), types, strict=True):
+        partial = reading.to_partial(dtype_of(dtype), math.prod(shape))
+        leaves.append(Stats(None, Description("jax", device, dtype_of(dtype).name, shape), partial))
+    if (error := check.act(leaves, [np.asarray(x) for x in arrays])) is not None:
+        delivery.fail(error, alone=alone)
+
+
+check_p.def_impl(_check_now)
+check_p.def_effectful_abstract_eval(lambda *_, check: ([], _callback_effects()))
+ad.primitive_jvps[check_p] = _check_primals
+batching.primitive_batchers[check_p] = _check_all_lanes
+mlir.register_lowering(check_p, _lower_check)
+
+# The identity. Its transpose checks the cotangent.
+tap_p = Primitive("arraycheck_tap")
+
+
+def _check_cotangent(cotangent: Any, _: Any, *, check: Check) -> list[Any]:
+    if not isinstance(cotangent, ad.Zero):
+        check_p.bind(cotangent, check=check)
+    return [cotangent]
+
+
+tap_p.def_impl(lambda x, *, check: x)
+tap_p.def_abstract_eval(lambda x, *, check: x)
+ad.deflinear2(tap_p, _check_cotangent)
+batching.defvectorized(tap_p)
+mlir.register_lowering(tap_p, lambda ctx, x, *, check: [x])

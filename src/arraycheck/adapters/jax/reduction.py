@@ -1,0 +1,235 @@
+"""Exact statistics of a traced array, with no 64-bit type, no large temporary and no gather."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.classes import Classes, classify, counted, of_complex
+from ...core.dtypes import DTYPES, DType
+from ...core.partial import Partial
+from ..numpy import dtype_of
+from .rows import Rows, rows_of, sum_rows
+
+_WORD = 2**32
+
+
+class Reading(NamedTuple):
+    """Device scalars from which the host makes an exact `Partial`."""
+
+    # Of what is bad, +Inf, -Inf, zero and subnormal. Each is 32-bit words, the low one first.
+    counts: tuple[tuple[Any, ...], ...]
+    low: Any  # integers, or the codes of floats with their signs
+    high: Any
+    sum: Any
+    squares: Any
+    exponent: Any
+    first_bad: tuple[Any, ...]
+
+    def to_partial(self, dtype: DType, size: int) -> Partial:
+        """Interpret scalars that have reached the host."""
+        bad, posinf, neginf, zero, subnormal = (
+            sum(int(word) * _WORD**i for i, word in enumerate(words)) for words in self.counts
+        )
+        first_bad = tuple(map(int, self.first_bad)) if bad else None
+        counts = Partial(size, bad - posinf - neginf, posinf, neginf, zero, subnormal)
+        counts = counts._replace(first_bad=first_bad, kernel="array-api")
+        if bad == size:
+            return counts
+        decode = dtype.decode if dtype.is_float else int
+        return counts._replace(
+            min=decode(int(self.low)),
+            max=decode(int(self.high)),
+            terms=(size - bad) * dtype.parts,
+            sum=float(self.sum),
+            squares=float(self.squares),
+            exponent=int(self.exponent),
+        )
+
+
+def widest_float() -> Any:
+    """Return float64 if JAX has it turned on, else float32."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def real_bits(x: Any, dtype: DType) -> Any:
+    """Return real elements as signed integers: their bits, or if narrower than a byte, widened."""
+    if dtype.bits >= 8:
+        return lax.bitcast_convert_type(x, f"int{dtype.bits}")
+    if dtype.is_float:
+        x = lax.bitcast_convert_type(x, f"uint{dtype.bits}")
+    return x.astype(jnp.int8)
+
+
+def power_of_two(exponent: Any, real: Any) -> Any:
+    """Return ``2**exponent`` exactly, or 0 below the normal range."""
+    layout = DTYPES[np.dtype(real).name]
+    biased = jnp.maximum(exponent.astype(f"int{layout.bits}") + layout.bias, 0)
+    return lax.bitcast_convert_type(biased << layout.mantissa, real)
+
+
+def _on_any_sharding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function of one array, and leave its sharding to the compiler."""
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def compiled(x: Any, arguments: tuple[Any, ...]) -> Any:
+        return function(x, *arguments)
+
+    @functools.wraps(function)
+    def call(x: Any, *arguments: Any) -> Any:
+        x = lax.stop_gradient(x)
+        mesh = jax.typeof(x).sharding.mesh
+        if not mesh.explicit_axes:
+            return compiled(x, arguments)
+        automatic = jax.sharding.auto_axes(
+            lambda x: compiled(x, arguments),
+            axes=mesh.explicit_axes,
+            out_sharding=jax.NamedSharding(mesh, jax.P()),
+        )
+        return automatic(x)
+
+    return call
+
+
+def _classified(x: Any, dtype: DType) -> tuple[list[tuple[Any, Any]], Classes]:
+    """Return the code and sign of each part of floats, and the classes of the elements."""
+    parts = [
+        classify(jnp, dtype, real_bits(part, dtype))
+        for part in ([x.real, x.imag] if dtype.parts == 2 else [x])
+    ]
+    classes = parts[0][1] if dtype.parts == 1 else of_complex(parts[0][1], parts[1][1])
+    lane = jnp.int64 if dtype.bits == 64 else jnp.int32
+    return [(code.astype(lane), part.negative) for code, part in parts], classes
+
+
+@_on_any_sharding
+def holds(x: Any, kinds: frozenset[str], above: float | None = None) -> Any:
+    """Return whether `x` has a ``"nan"``, ``"+inf"`` or ``"-inf"``, or a magnitude `above`."""
+    dtype = dtype_of(x.dtype)
+    if not dtype.is_float or not x.size:
+        return jnp.asarray(False)
+    rows = rows_of(x.shape)
+    parts, (bad, inf, negative, _, _) = _classified(rows.split(x), dtype)
+    masks = {"nan": bad & ~inf, "+inf": inf & ~negative, "-inf": inf & negative}
+    found = bad
+    if kinds != masks.keys():
+        found = functools.reduce(jnp.logical_or, [masks[k] for k in sorted(kinds)], bad & False)
+    if above is not None:
+        limit = _largest_code_within(dtype, above)
+        found = functools.reduce(jnp.logical_or, [(c > limit) & ~bad for c, _ in parts], found)
+    # As two operands, since XLA would first write a single one to memory.
+    halves = [(found & side).astype(jnp.int32) for side in (negative, ~negative)]
+    left, right = rows.reduce([(half, lax.bitwise_or, 0) for half in halves])
+    return jnp.max(left | right) > 0
+
+
+def _largest_code_within(dtype: DType, magnitude: float) -> int:
+    low, high = 0, dtype.max_finite
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if dtype.decode(middle) <= magnitude else (low, middle - 1)
+    return low
+
+
+@_on_any_sharding
+def read(x: Any) -> Reading:
+    """Reduce `x` in two fused passes: one for counts and extremes, one for the sums."""
+    dtype, work = dtype_of(x.dtype), widest_float()
+    if not x.size:
+        zero = jnp.int32(0)
+        return Reading(
+            ((zero,),) * 5, zero, zero, work.type(0), work.type(0), zero, (zero,) * x.ndim
+        )
+    rows = rows_of(x.shape)
+    split = rows.split(x)
+    if dtype.is_float:
+        parts, classes = _classified(split, dtype)
+        keys = [jnp.where(negative, -code, code) for code, negative in parts]
+    else:
+        keys = [split if dtype.bits >= 32 else split.astype(jnp.int32)]
+        never = jnp.zeros_like(split, bool)
+        classes = Classes(never, never, never, keys[0] == 0, never)
+
+    limits, bad = jnp.iinfo(keys[0].dtype), classes.bad
+    least, most = (jnp.asarray(limit, keys[0].dtype) for limit in (limits.min, limits.max))
+    *counts, first, low, high = rows.reduce(
+        [
+            *((mask.astype(jnp.int32), lax.add, 0) for mask in counted(classes)),
+            (jnp.where(bad, rows.positions(), rows.length), lax.min, rows.length),
+            (jnp.where(bad, most, functools.reduce(jnp.minimum, keys)), lax.min, limits.max),
+            (jnp.where(bad, least, functools.reduce(jnp.maximum, keys)), lax.max, limits.min),
+        ]
+    )
+
+    if dtype.is_float:
+        layout, peak = dtype, jnp.where(low <= high, jnp.maximum(high, -low), 0)
+    else:
+        layout = DTYPES["float64" if dtype.bits == 64 else "float32"]
+        parts, _ = _classified(keys[0].astype(layout.name), layout)
+        magnitude = jnp.maximum(high.astype(layout.name), -low.astype(layout.name))
+        peak = real_bits(jnp.abs(magnitude), layout)
+    total, squares, exponent = _sums(rows, layout, parts, bad, peak, work)
+    words = tuple(_total(count, x.size) for count in counts)
+    return Reading(words, low.min(), high.max(), total, squares, exponent, _first(rows, first))
+
+
+def _sums(
+    rows: Rows, layout: DType, parts: list[tuple[Any, Any]], bad: Any, peak: Any, work: Any
+) -> tuple[Any, Any, Any]:
+    """Sum the finite values and their squares, scaled by the `peak` code of each row."""
+    real = jnp.float64 if layout.bits == 64 else jnp.float32
+
+    def exponent_of(code: Any) -> Any:
+        return jnp.maximum(code >> layout.mantissa, 1 if layout.mantissa else 0)
+
+    # Values are rebuilt from their codes, since the device may flush subnormals. With the top
+    # exponent taken off, and the fraction's bits and two more, each is under a half.
+    top, values = exponent_of(peak), []
+    for code, negative in parts:
+        exponent = exponent_of(code)
+        significand = jnp.where(bad, 0, code - ((exponent - 1) << layout.mantissa))
+        gap = jnp.minimum(exponent - rows.spread(top), 0) - layout.mantissa - 2
+        signed = jnp.where(negative, -significand, significand)
+        values.append(signed.astype(real) * power_of_two(gap, real))
+    totals, squares = sum_rows(rows, [sum(values), sum(v * v for v in values)], work)
+    highest = top.max()
+    scale = power_of_two(top - highest, work)
+    exponent = (highest + 2 - layout.bias).astype(jnp.int32)
+    return _sum(totals * scale), _sum(squares * scale * scale), exponent
+
+
+def _sum(per_row: Any) -> Any:
+    """Sum an axis at a time, which keeps each run of additions short."""
+    while per_row.ndim:
+        per_row = per_row.sum(axis=-1)
+    return per_row
+
+
+def _total(per_row: Any, size: int) -> tuple[Any, ...]:
+    """Add up counts past 32 bits. A rough float sum tells how often the exact one wrapped."""
+    low = per_row.astype(jnp.uint32).sum(dtype=jnp.uint32)
+    if size < _WORD:
+        return (low,)
+    rough = _sum(per_row.astype(widest_float()))
+    return low, jnp.round((rough - low.astype(rough.dtype)) / float(_WORD)).astype(jnp.uint32)
+
+
+def _first(rows: Rows, position: Any) -> tuple[Any, ...]:
+    """Return the least index in C order, given the first bad position of each row."""
+    candidates, index = position < rows.length, []
+    for axis, extent in enumerate(rows.inner):
+        wide = rows.outer[axis] * extent > 2**31 - 1
+        lane = jax.dtypes.canonicalize_dtype(np.uint64 if wide else np.int32)
+        if rows.outer[axis] * extent > jnp.iinfo(lane).max:
+            msg = "cannot check a traced axis of 2^32 elements or more without jax_enable_x64"
+            raise ValueError(msg)
+        within = (position // math.prod(rows.inner[axis + 1 :]) % extent).astype(lane)
+        place = lax.broadcasted_iota(lane, position.shape, axis) * extent + within
+        index.append(jnp.where(candidates, place, lane.type(jnp.iinfo(lane).max)).min())
+        candidates &= place == index[-1]
+    return tuple(index)

@@ -1,0 +1,85 @@
+"""The JAX adapter: concrete arrays as in `arrays`, and tracers."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from ...core.partial import INF, NAN
+from ...core.refusals import UnsupportedError
+from ...core.stats import Description, Stats, tree_stats
+from ...reporting.allow import Allow
+from ...reporting.options import Level, Options, resolve
+from ...reporting.site import Site
+from .. import jax_options
+from ..base import Source, Tracing
+from ..numpy import dtype_of
+from .arrays import ArraysAdapter, one_level
+from .probe import Check, check_p, tap_p
+from .reduction import holds, read
+from .stats import TracedStats
+
+if TYPE_CHECKING:
+    from ...measuring import Opened
+
+
+class JaxAdapter(ArraysAdapter, Tracing):
+    """Adds to a traced function what it cannot do at once."""
+
+    def _is_traced(self, x: Any) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
+    def _open(self, x: Any) -> Source:
+        if not self._is_traced(x):
+            return super()._open(x)
+        description = Description(self.name, None, dtype_of(x.dtype).name, tuple(x.shape))
+        return Source(description, _no_values, traced=x)
+
+    def _trace_options(self, level: Level | None, allow: Allow) -> Options:
+        return resolve(level, allow, jax_options.layers())
+
+    def _traced_stats(self, opened: "Opened") -> Stats:
+        concrete = opened.concrete().measure()
+        leaves = {
+            path: concrete.leaves[path]
+            if source.traced is None
+            else TracedStats(opened.name_of(path), source.description, read(source.traced))
+            for path, source in opened.sources.items()
+        }
+        if not opened.is_tree:
+            return leaves[""]
+        description = tree_stats(None, leaves, ())._description._replace(device=None)
+        return TracedStats(opened.name, description, None, leaves, concrete.skipped)
+
+    def _traced_search(self, opened: "Opened", wanted: int) -> Any:
+        kinds = frozenset(["nan"] * bool(wanted & NAN) + ["+inf", "-inf"] * bool(wanted & INF))
+        found = [holds(x, kinds) for x in _tracers(opened).values()]
+        return functools.reduce(jnp.logical_or, found, opened.concrete().search(wanted))
+
+    def _check_when_run(self, opened: "Opened", site: Site, options: Options) -> None:
+        tracers = _tracers(opened)
+        paths = tuple(tracers) if opened.is_tree else None
+        check = Check(opened.name, paths, tuple(opened.skipped), site, options)
+        check_p.bind(*tracers.values(), check=check)
+
+    def _tap(
+        self, x: Any, name: str | None, site: Site, options: Options, *, replaceable: bool
+    ) -> Any:
+        if not (self._is_traced(x) and dtype_of(x.dtype).is_float):
+            return x
+        return tap_p.bind(x, check=Check(name, None, (), site, options))
+
+    def _rebuilder(self, x: Any) -> Callable[[list[Any]], Any] | None:
+        level = one_level(x)
+        return None if level is None else level[1].unflatten
+
+
+def _tracers(opened: "Opened") -> dict[str, Any]:
+    return {path: s.traced for path, s in opened.sources.items() if s.traced is not None}
+
+
+def _no_values(wanted: int) -> Any:
+    msg = "it is a JAX tracer, inside an array of another library"
+    raise UnsupportedError(msg)

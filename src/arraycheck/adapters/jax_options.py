@@ -1,0 +1,66 @@
+"""Makes arraycheck's options part of `jax.jit`'s cache key, so a change reaches jitted functions.
+
+A key that is added later than a function's first call makes that function compile a second time.
+So the keys are added as soon as both packages are imported, in either order. This module must
+not import JAX.
+"""
+
+import importlib.machinery
+import importlib.util
+import sys
+from types import ModuleType
+from typing import Any
+
+from ..reporting.options import Layer, listen
+
+_keys: list[Any] = []  # for the process, and for this thread's `options` block
+
+
+def layers() -> Layer:
+    """Return the settings that JAX has keyed the current trace on."""
+    _add_keys(sys.modules["jax"])
+    return tuple(setting for key in _keys for setting in key.value)
+
+
+def install() -> None:
+    """Add the keys now if JAX has been imported, and else when it is."""
+    if jax := sys.modules.get("jax"):
+        _add_keys(jax)
+    else:
+        sys.meta_path.insert(0, _AfterJax())
+
+
+def _add_keys(jax: ModuleType) -> None:
+    if _keys or not hasattr(jax, "make_user_context"):
+        return
+    process, thread = _keys[:] = jax.make_user_context(()), jax.make_user_context(())
+
+    def follow(configured: Layer, scoped: Layer) -> None:
+        process.set_global(configured)
+        thread(scoped).__enter__()  # leaving a block calls this again, with the outer settings
+
+    listen(follow)
+
+
+class _AfterJax:
+    """An import finder that finds nothing itself, and only adds a step to JAX's own loader."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "jax" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec and type(loader := spec.loader) is importlib.machinery.SourceFileLoader:
+            spec.loader = _Loader(loader.name, loader.path)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _add_keys(module)

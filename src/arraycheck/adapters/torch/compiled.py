@@ -1,0 +1,62 @@
+"""A probe that `torch.compile` can trace with no graph break: it calls an opaque operator.
+
+The operator reads the options when it runs, so a change of them needs no recompilation.
+"""
+
+from typing import Any
+
+import torch
+
+from ...measuring import stats
+from ...reporting.allow import Allow
+from ...reporting.check import act
+from ...reporting.options import resolve
+from ...reporting.site import Site, current_step
+
+
+def _check(x: torch.Tensor, name: str, phase: str, allow: str) -> None:
+    options = resolve(None, allow.split())
+    if options.covers(current_step()):
+        act(stats(x, name or None), x, Site(None, phase, None, None), options)
+
+
+_check_op = torch.library.custom_op("arraycheck::check", _check, mutates_args=())
+_check_op.register_fake(lambda *_: None)
+_check_op.register_effect(torch.library.EffectType.ORDERED)  # or it would be eliminated
+
+
+class _Tap(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Any, name: str, allow: str) -> Any:
+        ctx.name, ctx.allow = name, allow
+        return x.clone()  # a view made here could not be written to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        _check_op(gradient, ctx.name, "backward", ctx.allow)
+        return gradient, None, None
+
+
+def probe(x: Any, name: str | None, grad: bool, allow: Allow) -> Any:
+    """Do what `arraycheck.probe` says, for tensors, and dicts, lists and tuples of them."""
+    prefix = f"{name}." if name else ""
+    if isinstance(x, torch.Tensor):
+        words = allow if isinstance(allow, str) else " ".join(allow)
+        _check_op(x.detach(), name or "", "forward", words)
+        return _Tap.apply(x, name or "", words) if grad and x.requires_grad else x
+    if type(x) is dict:
+        return {key: probe(value, f"{prefix}{key}", grad, allow) for key, value in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(probe(value, f"{prefix}{i}", grad, allow) for i, value in enumerate(x))
+    if x is None or isinstance(x, str):
+        return x
+    return _outside_the_graph(x, name, grad, allow)
+
+
+def _probe_now(x: Any, name: str | None, grad: bool, allow: Allow) -> Any:
+    from ...reporting.probing import probe_now
+
+    return probe_now(x, name, grad, allow, Site(None, "forward", None, None))
+
+
+_outside_the_graph = torch.compiler.disable(_probe_now)

@@ -1,0 +1,1 @@
+"""Array files: `dump`, `load` and their formats."""

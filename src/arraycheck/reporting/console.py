@@ -1,0 +1,72 @@
+"""Messages for a person, through the ``arraycheck`` logger, without flooding it."""
+
+import collections
+import dataclasses
+import logging
+import sys
+import time
+from collections.abc import Hashable
+
+from .site import Site
+
+_PER_NAME, _PER_SITE = 10, 100  # how many are shown before the rest are only counted
+_REMINDER_SECONDS = 60
+_MAX_SITES = 10_000
+
+_logger = logging.getLogger("arraycheck")
+if _logger.level == logging.NOTSET:
+    _logger.setLevel(logging.INFO)  # asking for level "all" is asking to see its lines
+
+
+@dataclasses.dataclass
+class _Tally:
+    shown: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
+    held_back: int = 0
+    reminded: float | None = None
+
+
+_tallies: dict[tuple[Site, Hashable], _Tally] = {}
+
+
+def say(level: int, message: str) -> None:
+    """Log a message, on standard error if the program has set up no logging."""
+    if _logger.hasHandlers():
+        _logger.log(level, "%s", message)
+    elif _logger.isEnabledFor(level) and sys.stderr is not None:
+        sys.stderr.write(f"{message}\n")
+        sys.stderr.flush()
+
+
+def say_sparingly(level: int, message: str, site: Site, name: Hashable, setup: Hashable) -> None:
+    """Log a message about `name`, unless the site has said enough under this `setup`."""
+    if len(_tallies) > _MAX_SITES:
+        sum_up()
+        _tallies.clear()
+    tally = _tallies.setdefault((site, setup), _Tally())
+    if tally.shown[name] < _PER_NAME and tally.shown.total() < _PER_SITE:
+        tally.shown[name] += 1
+        say(level, message)
+        return
+    tally.held_back += 1
+    if tally.reminded is None or time.monotonic() - tally.reminded >= _REMINDER_SECONDS:
+        if tally.reminded is not None:
+            say(level, message)
+            tally.held_back -= 1
+        tally.reminded = time.monotonic()
+        say(
+            logging.WARNING,
+            f"arraycheck: {_place(site)} keeps reporting, so one message a minute is shown "
+            f"({tally.held_back:,} held back so far). A log in output_dir keeps every line.",
+        )
+
+
+def sum_up() -> None:
+    """Say how many messages have been held back since the last call."""
+    for (site, _), tally in list(_tallies.items()):
+        if tally.held_back:
+            say(logging.WARNING, f"arraycheck: held back {tally.held_back:,} from {_place(site)}.")
+            tally.held_back = 0
+
+
+def _place(site: Site) -> str:
+    return f"the check at {site.filename!r}, line {site.lineno}" if site.filename else "a check"

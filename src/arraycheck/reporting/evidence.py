@@ -1,0 +1,85 @@
+"""Saving the arrays of a failing check in `dump_dir`."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..core.display import printable
+from ..files import safetensors
+from ..files.atomic import new_file
+from ..files.tensors import Tensor, tensor_of
+from .locks import locked_directory
+from .options import Options
+from .site import Site
+
+_NAME = re.compile(r"dump-(\d+)-.*\.safetensors")
+
+
+class Saved(NamedTuple):
+    """What came of an attempt to save."""
+
+    file: Path | None
+    paths: frozenset[str]  # the leaves that are in the file
+    problems: list[str]
+
+
+def save(
+    arrays: Mapping[str, Any],
+    *,
+    name: str | None,
+    is_tree: bool,
+    site: Site,
+    step: int,
+    rank: int | None,
+    options: Options,
+) -> Saved:
+    """Save what fits the limits. It never raises, since that would hide the numerical error."""
+    directory = options.dump_dir
+    problems: list[str] = []
+    assert directory is not None
+    facts = {"name": name, "step": step, "rank": rank, **site._asdict()}
+    metadata = {key: printable(str(value)) for key, value in facts.items() if value is not None}
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        with locked_directory(directory):
+            earlier = {
+                file: int(match[1])
+                for file in directory.iterdir()
+                if (match := _NAME.fullmatch(file.name))
+            }
+            if len(earlier) >= options.max_dumps:
+                limit = f"{directory} already holds max_dumps={options.max_dumps} dumps"
+                return Saved(None, frozenset(), [f"not dumped: {limit}"])
+            room = options.max_dump_bytes - sum(file.stat().st_size for file in earlier)
+            tensors = _fitting(arrays, room - safetensors.header_bound(metadata), problems)
+            if not tensors:
+                return Saved(None, frozenset(), problems)
+            label = re.sub(r"[^A-Za-z0-9_-]+", "_", name or site.op or "check").strip("_")[:60]
+            who = "" if rank is None else f"-rank{rank}"
+            number = max(earlier.values(), default=0) + 1
+            file = directory / f"dump-{number:04d}-step{step}{who}-{label}.safetensors"
+            with new_file(file, overwrite=False) as out:
+                safetensors.write(out, tensors, is_tree=is_tree, metadata=metadata)
+    except Exception as error:
+        return Saved(None, frozenset(), [*problems, f"could not dump to {directory}: {error}"])
+    return Saved(file, frozenset(tensors), problems)
+
+
+def _fitting(arrays: Mapping[str, Any], room: int, problems: list[str]) -> dict[str, Tensor]:
+    tensors, too_large = {}, 0
+    for path, array in arrays.items():
+        try:
+            tensor = tensor_of(array)
+        except (TypeError, ValueError) as error:
+            problems.append(f"not dumped: {repr(path) + ': ' if path else ''}{error}")
+            continue
+        need = tensor.nbytes + safetensors.entry_bound(path, tensor)
+        if need <= room:
+            tensors[path], room = tensor, room - need
+        else:
+            too_large += 1
+    if too_large:
+        which = "the array" if len(arrays) == 1 else f"{too_large:,} of {len(arrays):,} arrays"
+        problems.append(f"not dumped: {which} would take the directory past max_dump_bytes")
+    return tensors

@@ -1,0 +1,267 @@
+"""The options, and their layers: argument, `options` block, `configure`, environment."""
+
+import contextlib
+import contextvars
+import functools
+import operator
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+from ..core.dtypes import DTYPES, name_of
+from .allow import Allow, parse_allow
+
+Level = str | int
+StrPath = str | os.PathLike[str]
+
+_NUMBERED_LEVELS = ("abort", "report", "overflow", "all")
+_LEVELS: dict[Any, str] = {
+    **{name: name for name in ("off", *_NUMBERED_LEVELS)},
+    **dict(enumerate(_NUMBERED_LEVELS)),
+    **{str(number): name for number, name in enumerate(_NUMBERED_LEVELS)},
+}
+_LAST_STEP = 2**62
+_KERNEL_VARIABLES = ("ARRAYCHECK_KERNEL", "ARRAYCHECK_SIMD", "ARRAYCHECK_THREADS")
+
+
+class Options(NamedTuple):
+    """The options in force for one check."""
+
+    level: str = "abort"
+    output_dir: Path | None = None
+    dump_dir: Path | None = None
+    target: str = "float16"
+    steps: range | None = None
+    allow: frozenset[str] = frozenset()
+    max_log_bytes: int = 1 << 30
+    max_dumps: int = 10
+    max_dump_bytes: int = 4 << 30
+
+    def covers(self, step: int) -> bool:
+        """Whether checks are on at this step."""
+        return self.level != "off" and (self.steps is None or step in self.steps)
+
+
+class Settings(TypedDict, total=False):
+    """What `configure` and `options` take."""
+
+    level: Level | None
+    output_dir: StrPath | None
+    dump_dir: StrPath | None
+    target: Any
+    steps: range | Sequence[int | None] | None
+    allow: Allow | None
+    max_log_bytes: int | None
+    max_dumps: int | None
+    max_dump_bytes: int | None
+
+
+def _level(value: Any) -> str:
+    if type(value) not in (str, int) or value not in _LEVELS:
+        msg = (
+            f"must be 'off', 'abort' (0), 'report' (1), 'overflow' (2) or 'all' (3), not {value!r}"
+        )
+        raise ValueError(msg)
+    return _LEVELS[value]
+
+
+def _directory(value: Any) -> Path:
+    if not isinstance(value, (str, os.PathLike)):
+        msg = f"must be a path, or None for no directory, not {value!r}"
+        raise TypeError(msg)
+    if not os.fspath(value) or "\0" in str(value):
+        msg = f"must be a path, or None for no directory, not {value!r}"
+        raise ValueError(msg)
+    return Path(value).expanduser().absolute()
+
+
+def _target(value: Any) -> str:
+    valid = [d.name for d in DTYPES.values() if d.kind == "float" and d.parts == 1]
+    if name_of(value) not in valid:
+        msg = f"must be one of {', '.join(valid)}, not {value!r}"
+        raise ValueError(msg)
+    return name_of(value)
+
+
+def _steps(value: Any) -> range:
+    try:
+        if isinstance(value, range):
+            window = value
+        elif isinstance(value, str) and ":" in value:
+            start, stop, *stride = value.split(":")
+            window = range(int(start or 0), int(stop or _LAST_STEP), *map(int, stride))
+        else:
+            start, stop = [value] if isinstance(value, str) else value
+            window = range(start or 0, _LAST_STEP if stop is None else stop)
+    except (TypeError, ValueError):
+        msg = f"must be a range, a pair (start, stop) or 'start:stop', not {value!r}"
+        raise ValueError(msg) from None
+    if not window:
+        msg = f"holds no step, so nothing would be checked: {value!r} leaves its stop out"
+        raise ValueError(msg)
+    return window
+
+
+def _allow(value: Any) -> frozenset[str]:
+    return parse_allow(value.split(",") if isinstance(value, str) else value)
+
+
+def _limit(value: Any, least: int = 0) -> int:
+    with contextlib.suppress(TypeError, ValueError):
+        if (number := int(value) if isinstance(value, str) else operator.index(value)) >= least:
+            return number
+    msg = f"must be a whole number of at least {least}, not {value!r}"
+    raise ValueError(msg)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "level": _level,
+    "output_dir": _directory,
+    "dump_dir": _directory,
+    "target": _target,
+    "steps": _steps,
+    "allow": _allow,
+    "max_log_bytes": functools.partial(_limit, least=1000),
+    "max_dumps": _limit,
+    "max_dump_bytes": _limit,
+}
+_VARIABLES = {name: f"ARRAYCHECK_{name.upper()}" for name in _PARSERS}
+
+# The options that one layer sets. It is hashable, so that compilers can key their caches on it.
+Layer = tuple[tuple[str, Any], ...]
+
+_configured: Layer = ()
+_scoped: contextvars.ContextVar[Layer] = contextvars.ContextVar("arraycheck.options", default=())
+_configuring = threading.Lock()
+_listeners: list[Callable[[Layer, Layer], None]] = []
+
+
+def _parse(name: str, value: Any, shown_as: str) -> Any:
+    try:
+        return _PARSERS[name](value)
+    except (TypeError, ValueError) as error:
+        msg = f"{shown_as} {str(error).removeprefix(f'{name} ')}"
+        raise type(error)(msg) from None
+
+
+def _updated(layer: Layer, settings: Settings) -> Layer:
+    values = dict(layer)
+    for name, value in settings.items():
+        if name not in _PARSERS:
+            msg = f"there is no option {name!r}; the options are {', '.join(_PARSERS)}"
+            raise TypeError(msg)
+        if value is not None:
+            values[name] = _parse(name, value, name)
+        elif Options._field_defaults[name] is None:
+            values[name] = None
+        else:
+            values.pop(name, None)
+    return tuple(sorted(values.items()))
+
+
+def configure(**settings: Unpack[Settings]) -> None:
+    """Set options for the whole process. Those not named keep their values.
+
+    Each also has an environment variable, such as ``ARRAYCHECK_LEVEL``. An argument of a check
+    beats `options`, which beats `configure`, which beats the environment. None turns a directory
+    or the window off, and takes back any other setting.
+
+    Parameters
+    ----------
+    level
+        ``"off"``; ``"abort"`` (the default) to raise on a NaN or Inf; ``"report"`` to log it;
+        ``"overflow"`` to log also what would not fit `target`; ``"all"`` to log every array.
+    output_dir
+        Where log files go. Without it, lines go to the ``arraycheck`` logger.
+    dump_dir
+        Where the arrays of a failing check are saved.
+    target
+        The dtype that ``"overflow"`` measures against; by default float16.
+    steps
+        The steps at which checks are on: a range, or ``(start, stop)`` with `stop` left out.
+    allow
+        The `allow` of checks that give none.
+    max_log_bytes
+        The most that one log file grows to; by default 1 GiB.
+    max_dumps, max_dump_bytes
+        The most files, and bytes in all, in `dump_dir`; by default 10 and 4 GiB.
+    """
+    global _configured
+    with _configuring:
+        _configured = _updated(_configured, settings)
+        _notify()
+
+
+@contextlib.contextmanager
+def options(**settings: Unpack[Settings]) -> Iterator[None]:
+    """Set the options of `configure` for this block, in this thread or task alone.
+
+    Examples
+    --------
+    >>> import arraycheck as ac
+    >>> with ac.options(allow="-inf"):
+    ...     ac.check([0.0, float("-inf")]).num_neginf
+    1
+    """
+    token = _scoped.set(_updated(_scoped.get(), settings))
+    try:
+        _notify()
+        yield
+    finally:
+        _scoped.reset(token)
+        _notify()
+
+
+def listen(listener: Callable[[Layer, Layer], None]) -> None:
+    """Call `listener` with the configured and scoped layers, now and wherever they change."""
+    _listeners.append(listener)
+    listener(_configured, _scoped.get())
+
+
+def _notify() -> None:
+    for listener in _listeners:
+        listener(_configured, _scoped.get())
+
+
+def resolve(level: Level | None = None, allow: Allow = (), layers: Layer | None = None) -> Options:
+    """Return the options for a check with these arguments."""
+    environment = tuple(map(os.environ.get, _VARIABLES.values()))
+    found = _combine(environment, _configured + _scoped.get() if layers is None else layers)
+    if level is not None:
+        found = found._replace(level=_parse("level", level, "level"))
+    if allowed := parse_allow(allow):
+        found = found._replace(allow=allowed)
+    return found
+
+
+@functools.lru_cache(64)
+def _combine(environment: tuple[str | None, ...], layers: Layer) -> Options:
+    valid = (*_VARIABLES.values(), *_KERNEL_VARIABLES)
+    for variable in os.environ:
+        if variable.startswith("ARRAYCHECK_") and variable not in valid:
+            problem = f"{variable} means nothing to arraycheck; it reads {', '.join(valid)}"
+            warnings.warn(problem, RuntimeWarning, stacklevel=1)
+    values = {
+        name: _parse(name, text, variable)
+        for (name, variable), text in zip(_VARIABLES.items(), environment, strict=True)
+        if text
+    }
+    return Options(**(values | dict(layers)))
+
+
+# Reading every variable takes longer than checking a small array, and only the level matters to
+# a sound one. So a full look is taken only when that or a layer has changed.
+_last_look: tuple[Any, ...] = (None, None, None, False)
+
+
+def silent_when_sound() -> bool:
+    """Whether a check with no arguments has nothing to do for a sound array."""
+    global _last_look
+    text, configured, scoped = os.environ.get("ARRAYCHECK_LEVEL"), _configured, _scoped.get()
+    look = _last_look
+    if look[0] != text or look[1] is not configured or look[2] is not scoped:
+        look = _last_look = (text, configured, scoped, resolve().level not in ("overflow", "all"))
+    return look[3]  # type: ignore[no-any-return]

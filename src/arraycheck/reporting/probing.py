@@ -1,0 +1,89 @@
+"""A probe: check the value, then tap each leaf's gradient."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping, MutableSequence
+from types import SimpleNamespace
+from typing import Any
+
+from ..adapters import registry
+from ..core import trees
+from ..core.refusals import type_name
+from ..measuring import leaves_of, open_leaves
+from . import pending
+from .allow import Allow
+from .check import act, check_traced
+from .options import resolve
+from .site import Site, current_step
+
+
+def probe_now(x: Any, name: str | None, grad: bool, allow: Allow, where: Site) -> Any:
+    """Do what `probe` says."""
+    is_tree, found = leaves_of(x, name)
+    leaves = list(found)
+    if registry.tracing_adapter(leaf for _, leaf in leaves):
+        options = check_traced(open_leaves(x, name, skip_unknown=None), x, where, None, allow)
+        if options.level == "off":
+            return x
+    else:
+        options = resolve(None, allow)
+        if not options.covers(current_step()):
+            return x
+        pending.deliver()
+        act(open_leaves(x, name, skip_unknown=None).measure(), x, where, options)
+    if not grad:
+        return x
+
+    backward = where._replace(phase="backward")
+    paths = iter(path for path, _ in leaves)
+
+    def tap(leaf: Any, replaceable: bool) -> Any:
+        adapter = registry.adapter_for(leaf)
+        assert adapter is not None  # it has just been measured
+        full_name = trees.join(name, next(paths)) or None
+        return adapter._tap(leaf, full_name, backward, options, replaceable=replaceable)
+
+    return _mapped(x, tap) if is_tree else tap(x, True)
+
+
+def _mapped(node: Any, tap: Callable[[Any, bool], Any], replaceable: bool = True) -> Any:
+    """Return `node` with its leaves tapped: itself where none changed, else a copy."""
+    children = registry.children_of(node)
+    if children is None:
+        return tap(node, replaceable)
+    keys, old = zip(*pairs, strict=True) if (pairs := list(children)) else ((), ())
+    rebuild = _rebuilder(node, keys) if replaceable else None
+    new = [_mapped(child, tap, rebuild is not None) for child in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return node
+    if rebuild is None:
+        msg = (
+            f"cannot probe the gradient of arrays inside a {type_name(type(node))}, which cannot "
+            "be copied with new ones; probe the arrays themselves, or pass grad=False"
+        )
+        raise TypeError(msg)
+    return rebuild(new)
+
+
+def _rebuilder(node: Any, keys: tuple[Any, ...]) -> Callable[[list[Any]], Any] | None:
+    """Return a function that makes a container like `node` of new children, if there is a way."""
+    for adapter in registry.imported():
+        if (rebuild := adapter._rebuilder(node)) is not None:
+            return rebuild
+    if isinstance(node, tuple):
+        return getattr(type(node), "_make", type(node))
+    assign: Callable[[Any, Any, Any], None]
+    if isinstance(node, (MutableMapping, MutableSequence)):
+        assign = type(node).__setitem__
+    elif dataclasses.is_dataclass(node) or isinstance(node, SimpleNamespace):
+        assign = object.__setattr__
+    else:
+        return None
+
+    def rebuild_copy(children: list[Any]) -> Any:
+        twin = copy.copy(node)
+        for key, child in zip(keys, children, strict=True):
+            assign(twin, key, child)
+        return twin
+
+    return rebuild_copy

@@ -1,0 +1,122 @@
+"""Acting on statistics as the level says: dump, log, and make the error."""
+
+import atexit
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..core.dtypes import DTYPES
+from ..core.stats import Stats
+from . import console, evidence, logfile
+from .allow import offends
+from .errors import NonFiniteError, describe_failure
+from .lines import NON_FINITE, OVERFLOW, write_line
+from .options import Options
+from .site import Site, current_step, rank
+
+atexit.register(console.sum_up)
+
+
+def report(
+    checked: Stats, site: Site, options: Options, arrays: Callable[[], Mapping[str, Any]]
+) -> NonFiniteError | None:
+    """Write what is due, and return the error that the caller must raise, if any.
+
+    `arrays` gives the checked arrays by path (``""`` for a lone one), should a dump be due.
+    """
+    step = current_step()
+    if not options.covers(step):
+        return None
+    leaves = checked.leaves if checked._is_tree else {"": checked}
+    findings = {path: _finding(leaf, options) for path, leaf in leaves.items()}
+    due = [path for path, finding in findings.items() if finding or options.level == "all"]
+    if not due:
+        return None
+    offenders = [path for path in due if findings[path] == NON_FINITE]
+    my_rank = rank()
+
+    saved = evidence.Saved(None, frozenset(), [])
+    if offenders and options.dump_dir is not None:
+        by_path = arrays()
+        saved = evidence.save(
+            {path: by_path[path] for path in offenders},
+            name=checked.name,
+            is_tree=checked._is_tree,
+            site=site,
+            step=step,
+            rank=my_rank,
+            options=options,
+        )
+
+    lines = {
+        path: write_line(
+            leaves[path],
+            site,
+            finding=findings[path],
+            step=step,
+            rank=my_rank,
+            target=options.target,
+            dump=str(saved.file) if path in saved.paths else None,
+        )
+        for path in due
+    }
+    problems = list(saved.problems)
+    unwritten: Iterable[str] = due
+    if options.output_dir is not None:
+        files = {path: logfile.file_name(leaves[path].device, my_rank) for path in due}
+        unwritten = _write(lines, files, findings, options, problems)
+
+    if offenders and options.level == "abort":
+        notes = [f"saved to {saved.file}"] if saved.file else []
+        bad = [leaves[path] for path in offenders]
+        return NonFiniteError(describe_failure(checked, bad, site, step, notes + problems), checked)
+    for problem in problems:
+        console.say_sparingly(logging.ERROR, f"arraycheck: {problem}", site, problem, options)
+    for path in unwritten:
+        severity = logging.WARNING if findings[path] else logging.INFO
+        if options.level == "all" and options.output_dir is None:
+            console.say(severity, lines[path])
+        else:
+            console.say_sparingly(
+                severity, lines[path], site, leaves[path].name, (options, severity)
+            )
+    return None
+
+
+def largest_finite(dtype: str) -> float:
+    """Return the largest finite value of a floating-point dtype."""
+    return DTYPES[dtype].decode(DTYPES[dtype].max_finite)
+
+
+def _finding(s: Stats, options: Options) -> str | None:
+    if not s.ok and offends(s, options.allow):
+        return NON_FINITE
+    if options.level in ("overflow", "all") and s.dtype in DTYPES and DTYPES[s.dtype].is_float:
+        return OVERFLOW if max(-s.min, s.max) > largest_finite(options.target) else None
+    return None
+
+
+def _write(
+    lines: dict[str, str],
+    files: dict[str, str],
+    findings: dict[str, str | None],
+    options: Options,
+    problems: list[str],
+) -> list[str]:
+    """Append each line to its file. Return the paths whose lines must be shown instead."""
+    assert options.output_dir is not None
+    unwritten = []
+    for name in dict.fromkeys(files.values()):
+        file = options.output_dir / name
+        paths = [path for path in lines if files[path] == name]
+        try:
+            batch = [(lines[path], findings[path] is not None) for path in paths]
+            dropped = logfile.append(file, batch, options.max_log_bytes)
+        except OSError as error:
+            problems.append(f"could not write the log {file}: {error.strerror or error}")
+            unwritten += paths
+        else:
+            if dropped:
+                problems.append(f"the log {file} has reached max_log_bytes, and is dropping lines")
+                unwritten += [paths[i] for i in dropped if findings[paths[i]]]
+    return unwritten

@@ -1,0 +1,129 @@
+"""`probe` in PyTorch, eager and compiled."""
+
+import gc
+import math
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import arraycheck as ac
+
+from support.process import run_python
+
+pytestmark = [
+    pytest.mark.needs("torch"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+]
+
+
+@pytest.fixture(params=["eager", "aot_eager", "inductor"])
+def run(request, torch):
+    if request.param == "eager":
+        return lambda f: f
+    torch.compiler.reset()
+    return lambda f: torch.compile(f, backend=request.param, fullgraph=True)
+
+
+def loss(x):
+    ac.probe(x.log1p(), "unused")
+    tree = ac.probe({"h": [x * 2]}, "t")
+    return tree["h"][0].sqrt().sum()
+
+
+def test_value_and_gradient(torch, run, tmp_path):
+    f = run(loss)
+    x = torch.tensor([2.0, 8.0], requires_grad=True)
+    value = f(x)
+    value.backward()
+    assert (value.item(), x.grad.tolist()) == (6, [0.5, 0.25])
+
+    with pytest.raises(ac.NonFiniteError, match="tensor=unused"):
+        f(torch.tensor([2.0, -3.0], requires_grad=True))
+    value = f(torch.tensor([2.0, 0.0], requires_grad=True))
+    with pytest.raises(ac.NonFiniteError, match=r"tensor=t.h.0.*\n.*first at \[1\].*\n.*gradient"):
+        value.backward()
+
+    with ac.options(level="report", output_dir=tmp_path):
+        f(torch.tensor([2.0, 0.0], requires_grad=True)).backward()
+    with ac.options(level="off"):
+        f(torch.tensor([2.0, -3.0], requires_grad=True)).backward()
+    assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("t.h.0", "backward")]
+
+
+def test_a_bad_gradient_has_the_probes_line(torch, tmp_path):
+    ac.configure(level="report", output_dir=tmp_path)
+    w = torch.zeros(2, requires_grad=True)
+    for _ in range(3):
+        ac.probe(w, "w").sqrt().sum().backward()
+        line = sys._getframe().f_lineno - 1
+    ac.probe(w, grad=False).sqrt().sum().backward()
+    assert [(r.filename, r.lineno) for r in ac.read_log(tmp_path)] == [(__file__, line)] * 3
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 2, 3)], ids=["fresh", "view"])
+def test_an_in_place_write_after_the_probe_hides_no_gradient(torch, run, shape, tmp_path):
+    layer = torch.nn.Linear(3, 3)
+    f = run(lambda x: ac.probe(layer(x), "h").mul_(math.inf).sum())
+    with ac.options(level="report", output_dir=tmp_path):
+        f(torch.ones(shape)).backward()
+    assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("h", "backward")]
+
+
+def test_a_module_has_its_next_gradients_checked(torch, tmp_path):
+    model = torch.nn.Linear(1, 1)
+    ac.configure(level="report", output_dir=tmp_path)
+    assert ac.probe(model, "net") is ac.probe(model, "net") is model
+    for _ in range(2):
+        model(torch.tensor([math.inf])).backward()
+    assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("net.weight", "backward")]
+
+
+def test_a_probe_keeps_no_tensor_alive(torch):
+    gc.disable()
+    try:
+        h = ac.probe((torch.ones(4, requires_grad=True) * 2).view(2, 2))
+        gone = weakref.ref(h)
+        del h
+        assert gone() is None
+    finally:
+        gc.enable()
+
+
+def test_check_in_a_compiled_function_breaks_the_graph_and_works(torch):
+    torch.compiler.reset()
+
+    @torch.compile(backend="aot_eager")
+    def f(x):
+        y = x.log()
+        return y * ac.check(y, "y").size
+
+    assert f(torch.ones(2)).tolist() == [0, 0]
+    with pytest.raises(ac.NonFiniteError, match="tensor=y"):
+        f(-torch.ones(2))
+
+
+def test_the_first_use_of_arraycheck_may_be_under_the_compiler():
+    done = run_python(
+        """
+        import arraycheck as ac, torch
+        torch.compile(lambda x: ac.probe(x.log(), "x"), backend="aot_eager", fullgraph=True)(-torch.ones(2))
+        """,
+        check=False,
+    )
+    assert "NonFiniteError: There are NAN or INF (num_nan=2" in done.stderr
+
+
+def test_ranks_of_a_process_group_have_their_own_files(tmp_path):
+    program = """
+        import sys, torch.distributed as dist, arraycheck as ac
+        store = f"file://{sys.argv[2]}/store"
+        dist.init_process_group("gloo", store, rank=int(sys.argv[1]), world_size=2)
+        with ac.options(level="all", output_dir=sys.argv[2]):
+            ac.check(1.0)
+        dist.destroy_process_group()
+    """
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda r: run_python(program, r, tmp_path, GLOO_SOCKET_IFNAME="lo"), (0, 1)))
+    assert sorted(p.name for p in tmp_path.glob("w*")) == ["worker_cpu.rank0", "worker_cpu.rank1"]
