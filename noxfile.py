@@ -15,6 +15,7 @@ nox.options.error_on_missing_interpreters = True
 ROOT = Path(__file__).parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 REQUIRE_KERNEL = "-Ccmake.define.ARRAYCHECK_REQUIRE_KERNEL=ON"
+PYTEST = ["pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 
 
 @functools.cache
@@ -40,7 +41,7 @@ def _install_project(session):
 def _test(session, backends, *groups):
     _install(session, "test", *groups)
     _install_project(session)
-    session.run("pytest", "-q", f"--backends={backends}", *session.posargs)
+    session.run(*PYTEST, f"--backends={backends}", *session.posargs)
 
 
 @nox.session
@@ -73,8 +74,17 @@ def strict(session):
 
 @nox.session
 def jax(session):
-    """Test JAX, on four CPU devices."""
-    _test(session, "jax", "jax")
+    """Test the oldest JAX that is supported, on four CPU devices."""
+    _test(session, "jax", "jax-oldest")
+
+
+@nox.session(name="jax-newest", python="3.13")
+def jax_newest(session):
+    """Test the newest JAX, and the Flax example. The kernel's own cases are left to `jax`."""
+    _install(session, "test", "jax", "flax")
+    _install_project(session)
+    selection = session.posargs or ["-k", "not test_exactness or (jit-x32 and not pattern)"]
+    session.run(*PYTEST, "--backends=jax,flax", *selection)
 
 
 @nox.session
@@ -167,5 +177,5 @@ def bench(session):
     """Measure speed and memory beside the peers. Run it on an idle machine."""
     _install(session, "jax", "torch", "paddle")
     _install_project(session)
-    for name in session.posargs or ["measure"]:
+    for name in session.posargs or ["measure", "jit"]:
         session.run("python", f"benchmarks/{name}.py")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from .adapters import registry
 from .adapters.base import Source, Tracing
+from .adapters.compilers import tracing_caller
 from .adapters.registry import adapter_for
 from .core import trees
 from .core.display import printable
@@ -42,6 +43,13 @@ def stats(x: Any, name: str | None = None, *, skip_unknown: bool = False) -> Sta
     >>> ac.stats({"w": [1.0, np.inf], "b": 0.5}).leaves["w"].first_bad
     (1,)
     """
+    if compiler := tracing_caller():
+        return cast(Stats, compiler.outside(measure, x, name, skip_unknown))
+    return measure(x, name, skip_unknown)
+
+
+def measure(x: Any, name: str | None, skip_unknown: bool) -> Stats:
+    """Do what `stats` says."""
     if name is not None and not isinstance(name, str):
         msg = f"name must be a string, not {type_name(type(name))}; put several arrays in a list"
         raise TypeError(msg)
@@ -90,6 +98,8 @@ def all_finite(x: Any) -> bool:
 
 
 def _search(x: Any, wanted: int) -> bool:
+    if compiler := tracing_caller():
+        return cast(bool, compiler.outside(_search, x, wanted))
     if (adapter := adapter_for(x)) and (plain := adapter._shortcut(x, wanted)):
         return plain[1].has(wanted)
     opened = open_leaves(x, None, skip_unknown=None)

@@ -46,11 +46,15 @@ def test_a_queued_call_whose_result_is_dropped_still_fails(jax, f, healthy_call_
     slow = jax.jit(lambda m: BAD + 0 * (m @ m @ m @ m)[0, 0])
     big = jax.numpy.zeros((1500, 1500))
     f(slow(big) ** 2).block_until_ready()
-    f(slow(big))  # its input is not ready, so the call returns before the program runs
-    if healthy_call_after:
-        f(GOOD).block_until_ready()
-    with pytest.raises(ac.NonFiniteError, match=MESSAGE):
+
+    def run():
+        f(slow(big))  # its input is not ready; JAX 0.10 then returns before the program runs
+        if healthy_call_after:
+            f(GOOD).block_until_ready()
         ac.flush()
+
+    with pytest.raises((ac.NonFiniteError, jax.errors.JaxRuntimeError), match=MESSAGE):
+        run()
     ac.flush()
     jax.effects_barrier()
 

@@ -212,6 +212,8 @@ def test_long_sums_are_accurate_and_need_no_large_temporary(jax, shape):
     x = jax.numpy.full(shape, 0.1).at[(0,) * len(shape)].set(0)
     compiled = jax.jit(lambda x: (ac.stats(x), ac.all_finite(x))).lower(x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
+    one_field = jax.jit(lambda x: ac.stats(x).ok).lower(x).compile()
+    assert one_field.memory_analysis().temp_size_in_bytes < x.nbytes / 10
     s, _ = compiled(x)
     assert s.mean == pytest.approx(0.1 * (1 - 1 / x.size), 1e-5)
     assert s.norm == pytest.approx(0.1 * (x.size - 1) ** 0.5, 1e-5)

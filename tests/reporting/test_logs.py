@@ -28,13 +28,13 @@ def test_the_line(tmp_path):
     sound, bad = (tmp_path / "worker_cpu").read_text().splitlines()
     assert sound == (
         "[PRECISION] in [device=cpu, op=scale, tensor=x, dtype=fp32], numel=4, num_zero=1, "
-        "max=2.000000e+00, min=-3.000000e+00, mean=0.000000e+00, format=1, step=1, phase=forward, "
-        "backend=numpy, kernel=cpu, shape=2x2, num_subnormal=0, "
-        f"file={__file__}, line={lineno - 2}, norm=3.741657e+00"
+        "max=2.000000e+00, min=-3.000000e+00, mean=0.000000e+00, norm=3.741657e+00, step=1, "
+        "phase=forward, backend=numpy, kernel=cpu, shape=2x2, num_subnormal=0, "
+        f"file={__file__}, line={lineno - 2}, format=1"
     )
     assert bad.startswith(
         "[PRECISION] [ERROR] in [device=cpu, op=log, tensor=, dtype=fp16], numel=3, num_nan=1, "
-        "num_inf=1, num_zero=0, max=1.000000e+00, min=1.000000e+00, mean=1.000000e+00, format=1, "
+        "num_inf=1, num_zero=0, max=1.000000e+00, min=1.000000e+00, mean=1.000000e+00, norm="
     )
 
 

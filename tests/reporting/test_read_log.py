@@ -63,7 +63,7 @@ def test_a_line_cut_anywhere_is_a_warning_and_never_a_wrong_record(tmp_path, sou
             records = ac.read_log(tmp_path / "log")
         if len(records) > len(first):
             # Cut right after `mean`, one of our lines is a whole one of Paddle's.
-            assert last[length:].lstrip(", ").startswith("format=")
+            assert last[length:].startswith(", norm=")
         else:
             assert f"line {len(first) + 1}: skipped a damaged line" in str(caught[0].message)
 
@@ -131,6 +131,7 @@ def test_paddle_counts_what_we_count(tmp_path):
 
 
 @pytest.mark.needs("paddle")
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # in Paddle's own code
 def test_paddles_compare_accuracy_reads_our_logs(tmp_path, monkeypatch, capsys):
     import openpyxl
     from paddle.amp.debugging import compare_accuracy
@@ -141,11 +142,8 @@ def test_paddles_compare_accuracy_reads_our_logs(tmp_path, monkeypatch, capsys):
             ac.check(np.array([0, 1, 70_000, 80_000]).astype(dtype), "a=b, None", op="scale")
     compare_accuracy(str(tmp_path / "float32"), str(tmp_path / "float16"), tmp_path / "out.xlsx")
     assert "Error parsing" not in capsys.readouterr().out
-    header, row = openpyxl.load_workbook(tmp_path / "out.xlsx")["worker_cpu.rank12345"].values
-    assert row[:3] == ("scale", "a%3Db%2C%20None", 4)
-    assert [cell for title, cell in zip(header, row, strict=True) if title == "dtype"] == [
-        "fp32",
-        "fp16",
-    ]
-    assert "8.000000E+04" in row
-    assert dict(zip(header, row, strict=True))["infinite"].startswith("2 ")
+    _, header, row = openpyxl.load_workbook(tmp_path / "out.xlsx")["worker_cpu.rank12345"].values
+    assert row[:6] == ("scale", "a%3Db%2C%20None#0", 4, "1", "fp32", "80000.000000")
+    float16 = dict(zip(header[9:16], row[9:16], strict=True))
+    assert (float16["dtype"], float16["num_inf"], float16["num_nan"]) == ("fp16", 2, 0)
+    assert int(float16["num_zero"]) == 1

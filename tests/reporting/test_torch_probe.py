@@ -97,10 +97,10 @@ def test_check_in_a_compiled_function_breaks_the_graph_and_works(torch):
     @torch.compile(backend="aot_eager")
     def f(x):
         y = x.log()
-        return y * ac.check(y, "y").size
+        return y * ac.check(y, "y").size * ac.stats(y).size * ac.all_finite(y)
 
     assert f(torch.ones(2)).tolist() == [0, 0]
-    with pytest.raises(ac.NonFiniteError, match="tensor=y"):
+    with pytest.raises(ac.NonFiniteError, match=f"tensor=y(.|\n)*checked at {__file__}"):
         f(-torch.ones(2))
 
 
@@ -108,7 +108,8 @@ def test_the_first_use_of_arraycheck_may_be_under_the_compiler():
     done = run_python(
         """
         import arraycheck as ac, torch
-        torch.compile(lambda x: ac.probe(x.log(), "x"), backend="aot_eager", fullgraph=True)(-torch.ones(2))
+        f = torch.compile(lambda x: ac.probe(x.log(), "x"), backend="aot_eager", fullgraph=True)
+        f(-torch.ones(2))
         """,
         check=False,
     )

@@ -11,6 +11,11 @@ from arraycheck.kernels import cpu
 from . import cases, driver, oracle
 
 STANDARD = {name for name in cases.NUMPY_TYPES if name != "float16" and "long" not in name}
+# JAX has names for these, but cannot make or compute with arrays of them.
+NOT_IN_XLA = {
+    *("int1", "uint1", "float6_e2m3fn", "float6_e3m2fn"),
+    *("float8_e5m3fnu", "complex32", "bcomplex32"),
+}
 
 
 def native(x):
@@ -146,7 +151,7 @@ class Jax(Route):
         import jax.numpy as jnp
 
         wide = cases.part_type(dtype).itemsize == 8
-        unready = dtype.name in ("int1", "uint1", "float6_e2m3fn", "float6_e3m2fn")  # in XLA
+        unready = dtype.name in NOT_IN_XLA
         return hasattr(jnp, dtype.name) and not unready and (self.x64 or not wide)
 
     def put(self, x):
@@ -159,6 +164,10 @@ class Jit(Jax):
     """Statistics computed in a compiled function, and read after it has returned them."""
 
     kernel, examples = "array-api", 1
+
+    def has(self, dtype):
+        # Each dtype and shape is a compilation, and narrow types hardly feel the x64 flag.
+        return super().has(dtype) and (not self.x64 or dtype.itemsize >= 4 or dtype == "float16")
 
     def ask(self, array):
         import jax

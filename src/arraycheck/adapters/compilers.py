@@ -1,15 +1,22 @@
 """Compilers that trace arraycheck's own Python, and so must be met before any of it runs."""
 
+import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+
+# Part of the path of the frames that such a compiler puts between a caller and its callee.
+FRAMES = f"{os.sep}torch{os.sep}_dynamo{os.sep}"
 
 
-def probe_for_compiler() -> Callable[..., Any] | None:
-    """Return a probe that the compiler now tracing the caller can follow, if one is."""
+def tracing_caller() -> ModuleType | None:
+    """Return the module that serves the compiler now tracing the caller, if one is.
+
+    It has ``probe``, which that compiler can follow, and ``outside(function, *args, **kwargs)``,
+    which it leaves to be run as plain Python.
+    """
     torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_compiling():
+    if torch is None or not torch.compiler.is_dynamo_compiling():
         return None
-    from .torch.compiled import probe
+    from .torch import compiled
 
-    return probe
+    return compiled

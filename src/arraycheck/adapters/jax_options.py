@@ -1,8 +1,8 @@
 """Makes arraycheck's options part of `jax.jit`'s cache key, so a change reaches jitted functions.
 
 A key that is added later than a function's first call makes that function compile a second time.
-So the keys are added as soon as both packages are imported, in either order. This module must
-not import JAX.
+So the keys are added as soon as both packages are imported, in either order. This module never
+imports JAX first.
 """
 
 import importlib.machinery
@@ -33,6 +33,7 @@ def install() -> None:
 def _add_keys(jax: ModuleType) -> None:
     if _keys or not hasattr(jax, "make_user_context"):
         return
+    importlib.import_module("jax.extend.core")  # the adapter will, and it adds keys of its own
     process, thread = _keys[:] = jax.make_user_context(()), jax.make_user_context(())
 
     def follow(configured: Layer, scoped: Layer) -> None:

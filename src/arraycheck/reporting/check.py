@@ -2,9 +2,9 @@
 
 from typing import Any, TypeVar, cast
 
-from ..adapters import compilers
+from ..adapters.compilers import tracing_caller
 from ..core.stats import Stats
-from ..measuring import Opened, leaves_of, open_leaves, stats
+from ..measuring import Opened, leaves_of, measure, open_leaves
 from . import pending, site
 from .allow import Allow
 from .options import Level, Options, resolve, silent_when_sound
@@ -48,10 +48,13 @@ def check(
     >>> ac.check([0.5, float("-inf")], "scores", allow="-inf").max
     0.5
     """
+    if compiler := tracing_caller():
+        keywords = {"op": op, "level": level, "allow": allow, "skip_unknown": skip_unknown}
+        return cast(Stats, compiler.outside(check, x, name, **keywords))
     if op is not None and not isinstance(op, str):
         msg = f"op must be a string, not {op!r}"
         raise TypeError(msg)
-    result = stats(x, name, skip_unknown=skip_unknown)
+    result = measure(x, name, skip_unknown)
     if type(result) is not Stats:
         opened = open_leaves(x, name, skip_unknown=skip_unknown)
         check_traced(opened, x, site.caller(op), level, allow)
@@ -116,8 +119,8 @@ def probe(x: T, name: str | None = None, *, grad: bool = True, allow: Allow = ()
     if name is not None and not isinstance(name, str):
         msg = f"name must be a string, not {name!r}"
         raise TypeError(msg)
-    if (rewritten := compilers.probe_for_compiler()) is not None:
-        return cast(T, rewritten(x, name, grad, allow))
+    if compiler := tracing_caller():
+        return cast(T, compiler.probe(x, name, grad, allow))
     from .probing import probe_now
 
     return cast(T, probe_now(x, name, grad, allow, site.caller(None)))

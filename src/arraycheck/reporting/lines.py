@@ -109,7 +109,7 @@ def write_line(
         "max": _real(s.max),
         "min": _real(s.min),
         "mean": _real(s.mean),
-        "format": FORMAT,
+        "norm": _real(s.norm),
         "step": step,
         "phase": site.phase,
         "rank": rank,
@@ -123,8 +123,7 @@ def write_line(
         "dump": dump and escape(dump),
         "file": site.filename and escape(site.filename),
         "line": site.lineno,
-        # Last and of a fixed form, so that a line that was cut short never reads as whole.
-        "norm": _real(s.norm),
+        "format": FORMAT,  # last, so that a line that was cut short never reads as whole
     }
     rest = ", ".join(f"{key}={value}" for key, value in fields.items() if value is not None)
     return f"{TAG}{' [ERROR]' if finding == NON_FINITE else ''} in [{place}], {rest}"
@@ -176,10 +175,11 @@ def parse_line(text: str) -> Record:
         msg = f"it has log format {version}, which needs a newer arraycheck"
         raise NewerFormatError(msg)
     ours = "format" in words
-    needed = ["numel", "max", "min", "mean", *(["norm"] if ours else [])]
+    needed = ["numel", "max", "min", "mean"]
+    needed += [] if ours or list(words)[-1] == "mean" else ["format"]
     needed += ["num_nan", "num_inf"] if head["error"] else []
     if missing := [key for key in needed if key not in words]:
-        msg = f"it has no {missing[0]}"
+        msg = f"it ends before its {missing[0]}"
         raise ValueError(msg)
 
     # Keys that are not known are passed over: a later release may add some within one format.

@@ -94,8 +94,8 @@ def _steps(value: Any) -> range:
             start, stop, *stride = value.split(":")
             window = range(int(start or 0), int(stop or _LAST_STEP), *map(int, stride))
         else:
-            start, stop = [value] if isinstance(value, str) else value
-            window = range(start or 0, _LAST_STEP if stop is None else stop)
+            first, last = value
+            window = range(0 if first is None else first, _LAST_STEP if last is None else last)
     except (TypeError, ValueError):
         msg = f"must be a range, a pair (start, stop) or 'start:stop', not {value!r}"
         raise ValueError(msg) from None

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from ..adapters import registry
+from ..adapters import compilers, registry
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
@@ -37,9 +37,13 @@ class Site(NamedTuple):
 def caller(op: str | None) -> Site:
     """Return the site of the innermost caller outside this package."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and _is_inside(frame.f_code.co_filename):
         frame = frame.f_back
     return Site(op, "forward", frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_inside(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) or compilers.FRAMES in filename
 
 
 def current_step() -> int:

@@ -157,7 +157,7 @@ def read(x: Any) -> Reading:
 
     limits, bad = jnp.iinfo(keys[0].dtype), classes.bad
     least, most = (jnp.asarray(limit, keys[0].dtype) for limit in (limits.min, limits.max))
-    *counts, first, low, high = rows.reduce(
+    per_row = rows.reduce(
         [
             *((mask.astype(jnp.int32), lax.add, 0) for mask in counted(classes)),
             (jnp.where(bad, rows.positions(), rows.length), lax.min, rows.length),
@@ -165,6 +165,9 @@ def read(x: Any) -> Reading:
             (jnp.where(bad, least, functools.reduce(jnp.maximum, keys)), lax.max, limits.min),
         ]
     )
+    # This never holds, but keeps two operands in the reduction when only one field is used.
+    tie = (per_row[0] < 0) & (per_row[5] < 0)
+    *counts, first, low, high = (jnp.where(tie, 0, result) for result in per_row)
 
     if dtype.is_float:
         layout, peak = dtype, jnp.where(low <= high, jnp.maximum(high, -low), 0)
@@ -190,10 +193,12 @@ def _sums(
     # Values are rebuilt from their codes, since the device may flush subnormals. With the top
     # exponent taken off, and the fraction's bits and two more, each is under a half.
     top, values = exponent_of(peak), []
+    if layout.mantissa:  # a subnormal peak lies lower than its exponent says
+        top -= jnp.maximum(lax.clz(peak) - (8 * peak.dtype.itemsize - layout.mantissa - 1), 0)
     for code, negative in parts:
         exponent = exponent_of(code)
         significand = jnp.where(bad, 0, code - ((exponent - 1) << layout.mantissa))
-        gap = jnp.minimum(exponent - rows.spread(top), 0) - layout.mantissa - 2
+        gap = jnp.minimum(exponent - rows.spread(top) - layout.mantissa - 2, 0)
         signed = jnp.where(negative, -significand, significand)
         values.append(signed.astype(real) * power_of_two(gap, real))
     totals, squares = sum_rows(rows, [sum(values), sum(v * v for v in values)], work)

@@ -3,6 +3,7 @@
 The operator reads the options when it runs, so a change of them needs no recompilation.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ...measuring import stats
 from ...reporting.allow import Allow
 from ...reporting.check import act
+from ...reporting.check import probe as eager_probe
 from ...reporting.options import resolve
 from ...reporting.site import Site, current_step
 
@@ -50,13 +52,11 @@ def probe(x: Any, name: str | None, grad: bool, allow: Allow) -> Any:
         return type(x)(probe(value, f"{prefix}{i}", grad, allow) for i, value in enumerate(x))
     if x is None or isinstance(x, str):
         return x
-    return _outside_the_graph(x, name, grad, allow)
+    return outside(eager_probe, x, name, grad=grad, allow=allow)
 
 
-def _probe_now(x: Any, name: str | None, grad: bool, allow: Allow) -> Any:
-    from ...reporting.probing import probe_now
-
-    return probe_now(x, name, grad, allow, Site(None, "forward", None, None))
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
-_outside_the_graph = torch.compiler.disable(_probe_now)
+outside = torch.compiler.disable(_call, reason="arraycheck reads real values; probe() compiles")
