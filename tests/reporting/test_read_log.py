@@ -78,6 +78,9 @@ def test_files_are_read_in_the_order_of_their_ranks(tmp_path):
 def test_what_is_no_log_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="has no log in it"):
         ac.read_log(tmp_path)
+    (tmp_path / "worker_cpu").touch()
+    with pytest.warns(RuntimeWarning, match="is empty"):
+        assert ac.read_log(tmp_path) == []
     for content, cause in [
         (b"epoch 1\n", "no line of it holds"),
         (b"x" * 2**21, "line 1 has over 1,048,576 characters"),

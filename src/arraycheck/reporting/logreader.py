@@ -75,7 +75,9 @@ def _read_file(path: Path, problems: list[str]) -> list[Record]:
             damaged.append(f"{path}, line {number}: skipped a damaged line (it was cut short)")
     if damaged:
         problems.append(damaged[0] + (f", and {len(damaged) - 1:,} more" if damaged[1:] else ""))
-    if has_text and not records and not problems:
+    if not has_text:
+        problems.append(f"{path} is empty, so it says nothing of the run")
+    if not records and not problems:
         msg = f"{path} is not a log: no line of it holds {TAG}"
         raise ValueError(msg)
     return records
