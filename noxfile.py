@@ -115,12 +115,13 @@ def sanitize(session):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    # Python never frees all its memory, and the flags' reports must not be captured and lost.
+    # Python never frees all its memory, and the sanitizers' reports must not be captured and lost.
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     files = ["tests/test_exactness.py", "tests/test_cpu_kernel.py"]
     kernel_only = ["-k", "not core and not array-api", "--capture=sys"]
-    session.run("pytest", "-q", "--backends=numpy", *kernel_only, *files, env=env)
-    session.run("pytest", "-q", "--backends=native")
+    session.run(*PYTEST, "--backends=numpy", *kernel_only, *files, env=env)
+    _install_project(session)
+    session.run(*PYTEST, "--backends=native")
 
 
 @nox.session
