@@ -10,7 +10,7 @@ from ..core.parts import Part
 from ..core.refusals import UnreadableError
 from ..core.stats import Description
 from ..core.trees import Children
-from ..kernels import host
+from ..kernels import cuda, host
 
 if TYPE_CHECKING:
     import numpy as np
@@ -112,11 +112,17 @@ class Adapter(abc.ABC):
         self.synchronize(x)
         view = self.host_view(x)
         if view is None:
-            return self._read_on_device(x, dtype, wanted)
+            memory = self._gpu_memory(x, dtype)
+            part = None if memory is None else cuda.read(memory, wanted)
+            return self._read_on_device(x, dtype, wanted) if part is None else (part,)
         if view.shape != tuple(x.shape):
             msg = f"the {self.name} adapter gave a view of shape {view.shape}, not {tuple(x.shape)}"
             raise UnreadableError(msg)
         return host.read(view, dtype, wanted)
+
+    def _gpu_memory(self, x: Any, dtype: DType) -> cuda.GpuMemory | None:
+        """Say where `x` is and which stream fills it, if it is in a GPU's memory."""
+        return None
 
     def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
         from ..core.reduction import reduce

@@ -6,7 +6,12 @@ from typing import Any
 import cupy
 
 from ..core.dtypes import DType
-from ..core.parts import Part
+from ..core.partial import Partial
+from ..core.parts import Part, complete
+from ..core.refusals import UnsupportedError
+from ..core.stats import Description
+from ..kernels import cuda
+from ..kernels.buffers import Buffer
 from .base import Adapter
 from .numpy import dtype_of
 
@@ -28,9 +33,44 @@ class CuPyAdapter(Adapter):
     def bits(self, x: Any) -> Any:
         return cupy.ascontiguousarray(x).view(f"i{dtype_of(x.dtype).part_bytes}")
 
+    def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
+        try:
+            dtype = dtype_of(x.dtype)
+        except UnsupportedError:
+            return None
+        part = cuda.read(self._gpu_memory(x, dtype), wanted)
+        if part is None:
+            return None
+        return Description(self.name, self.device(x), dtype.name, x.shape), complete([part], wanted)
+
+    def _gpu_memory(self, x: Any, dtype: DType) -> cuda.GpuMemory:
+        # As for any operation of CuPy's, the array is taken to be ready on the current stream.
+        data = x.data
+        stream = cupy.cuda.get_current_stream(data.device_id).ptr
+        buffer = Buffer(data.ptr, x.shape, x.strides, dtype, x)
+        return cuda.GpuMemory(buffer, data.device_id, stream, cupy.cuda.runtime.is_hip)
+
     def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
         with x.device:
             return list(super()._read_on_device(x, dtype, wanted))
+
+
+def read_on_core(memory: cuda.GpuMemory, wanted: int) -> Iterable[Part]:
+    """Read the memory of a library that has no functions for the core to call."""
+    from ..core.reduction import Means, reduce
+    from ..kernels.cuda import streams
+
+    pointer, shape, strides, dtype, owner = memory.buffer
+    # Only the bits are used, so any dtype of the right size will do.
+    stand_in = {"bool": "?", "complex128": "c16"}.get(dtype.name, f"i{dtype.itemsize}")
+    means = Means(bits=lambda x: cupy.ascontiguousarray(x).view(f"i{dtype.part_bytes}"))
+    spans = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    before, size = -sum(min(s, 0) for s in spans), sum(map(abs, spans)) + dtype.itemsize
+    with cupy.cuda.Device(memory.device):
+        whole = cupy.cuda.UnownedMemory(pointer - before, size, owner, memory.device)
+        x = cupy.ndarray(shape, stand_in, cupy.cuda.MemoryPointer(whole, before), strides)
+        with streams.current(streams.canonical(memory.stream or 0)):
+            return list(reduce(x, dtype, wanted, means))
 
 
 ADAPTER = CuPyAdapter()

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..core.blocks import Index, shape_of
+from ..core.dtypes import DType
 from ..core.parts import Part, by_blocks
 from ..core.refusals import UnreadableError, UnsupportedError, type_name
 from ..core.stats import Description
-from ..kernels import host
+from ..kernels import cuda, host
 from ..kernels.buffers import as_numpy
-from . import dlpack
+from . import dlpack, gpu_exports
 from .base import Adapter, Source
 from .numpy import CONVERSION_BLOCK, NUMPY, dtype_of
 
@@ -33,6 +34,13 @@ class ArrayApiAdapter(Adapter):
     def _open(self, x: Any) -> Source:
         return super()._open(x).held_by(_library(x))
 
+    def _gpu_memory(self, x: Any, dtype: DType) -> cuda.GpuMemory | None:
+        try:
+            memory = gpu_exports.memory_of(x)
+        except UnsupportedError:
+            return None
+        return memory if memory and memory.buffer.dtype == dtype else None
+
 
 class ExporterAdapter(Adapter):
     """Anything that hands out its memory by DLPack or NumPy's protocols: Paddle, TensorFlow..."""
@@ -40,11 +48,12 @@ class ExporterAdapter(Adapter):
     name = "exporter"
 
     def handles(self, cls: type) -> bool:
-        protocols = ("__dlpack__", "__array__", "__array_interface__")
+        protocols = ("__dlpack__", "__array__", "__array_interface__", gpu_exports.INTERFACE)
         return any(hasattr(cls, p) for p in protocols) and not issubclass(cls, Mapping)
 
     def _open(self, x: Any) -> Source:
-        return (_open_dlpack(x) or _open_converted(x)).held_by(_library(x))
+        source = gpu_exports.open_exported(x) or _open_dlpack(x) or _open_converted(x)
+        return source.held_by(_library(x))
 
 
 def _open_dlpack(x: Any) -> Source | None:

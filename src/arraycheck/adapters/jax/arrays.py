@@ -17,6 +17,8 @@ from ...core.parts import Part, then
 from ...core.refusals import UnreadableError, UnsupportedError
 from ...core.stats import Description
 from ...core.trees import Children
+from ...kernels import cuda
+from .. import dlpack
 from ..base import Adapter, Source
 from ..numpy import dtype_of
 
@@ -90,6 +92,18 @@ class JaxAdapter(Adapter):
                 yield from (then(part, place) for part in self._read(shard, dtype, wanted))
 
         return Source(description, read, "shards on other processes" if elsewhere else None)
+
+    def _gpu_memory(self, x: Any, dtype: DType) -> cuda.GpuMemory | None:
+        kind, device = dlpack.device_of(x) or (None, 0)
+        if kind not in (dlpack.CUDA, dlpack.ROCM) or dtype.bits < 8:
+            return None
+        # Making a stream wait for it would do, but for a computation that failed: only this raises.
+        x.block_until_ready()
+        try:
+            buffer, _ = dlpack.export(x)
+        except dlpack.EXPORT_ERRORS:  # a dtype that DLPack lacks
+            return None
+        return cuda.GpuMemory(buffer, device, None, kind == dlpack.ROCM)
 
     def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
         # A concrete array has values even while some function is being traced.

@@ -15,7 +15,7 @@ from ...core.parts import Part, by_blocks
 from ...core.refusals import UnreadableError, UnsupportedError, type_name
 from ...core.stats import Description
 from ...core.trees import Children
-from ...kernels import cpu
+from ...kernels import cpu, cuda
 from ...kernels.buffers import Buffer, as_numpy, c_strides
 from ..base import Adapter, Source
 from ..numpy import CONVERSION_BLOCK
@@ -101,6 +101,15 @@ class TorchAdapter(Adapter):
             wanted,
         )
         return partial and (Description(self.name, "cpu", dtype.name, shape), partial)
+
+    def _gpu_memory(self, x: Any, dtype: DType) -> cuda.GpuMemory | None:
+        buffer = buffer_of(x) if x.is_cuda else None
+        if buffer is None:
+            return None
+        # As for any operation of PyTorch's, the tensor is taken to be ready on the current stream.
+        stream = torch.cuda.current_stream(x.device).cuda_stream
+        rocm = torch.version.hip is not None
+        return cuda.GpuMemory(buffer._replace(dtype=dtype), x.device.index, stream, rocm)
 
     def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
         try:

@@ -1,0 +1,131 @@
+"""GPU memory that any library hands out, by DLPack or the CUDA array interface."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..core.partial import Partial
+from ..core.parts import Part
+from ..core.refusals import UnreadableError, UnsupportedError, type_name
+from ..core.stats import Description
+from ..kernels import cuda
+from ..kernels.buffers import Buffer, c_strides
+from . import dlpack
+from .base import Source
+from .numpy import dtype_of
+
+INTERFACE = "__cuda_array_interface__"
+
+_GPUS = (dlpack.CUDA, dlpack.CUDA_MANAGED, dlpack.ROCM)
+
+
+def open_exported(x: Any) -> Source | None:
+    """Open an object that offers only its memory. None if that is not on a GPU."""
+    memory = memory_of(x)
+    if memory is None:
+        return None
+    buffer = memory.buffer
+    description = Description(None, f"gpu:{memory.device}", buffer.dtype.name, buffer.shape)
+    return Source(description, functools.partial(_read, memory))
+
+
+def _read(memory: cuda.GpuMemory, wanted: int) -> Iterable[Part]:
+    from .cupy import read_on_core
+
+    if (part := cuda.read(memory, wanted)) is not None:
+        return (part,)
+    if not math.prod(memory.buffer.shape):
+        return (Partial(kernel="array-api"),)
+    return read_on_core(memory, wanted)
+
+
+def memory_of(x: Any) -> cuda.GpuMemory | None:
+    """Return the memory of `x` if it is on a GPU, or raise if CuPy cannot reach it there."""
+    kind, device = dlpack.device_of(x) or (None, 0)
+    if kind is not None and kind not in _GPUS:
+        return None
+    # A tensor that records gradients refuses to be exported.
+    x = x.detach() if kind is not None and hasattr(x, "detach") else x
+    try:
+        interface = getattr(x, INTERFACE, None)
+    except dlpack.EXPORT_ERRORS as error:
+        if kind is None:
+            msg = f"its CUDA array interface failed: {error}"
+            raise UnsupportedError(msg) from error
+        interface = None
+    if kind is None and interface is None:
+        return None
+    if not cuda.has_cupy():
+        msg = (
+            f"this {type_name(type(x))} is on a GPU and has no Array API namespace; "
+            "install CuPy to check it there, or copy it to the host first"
+        )
+        raise UnsupportedError(msg)
+    # DLPack comes first, because only it can name bfloat16 and the float8 types.
+    if kind is not None:
+        try:
+            return _from_dlpack(x, kind, device)
+        except dlpack.EXPORT_ERRORS as error:
+            if interface is None:
+                msg = f"its DLPack export failed: {error}"
+                raise UnsupportedError(msg) from error
+    return _from_interface(x, interface)
+
+
+def _from_dlpack(x: Any, kind: int, device: int) -> cuda.GpuMemory:
+    import cupy
+
+    rocm = kind == dlpack.ROCM
+    stream = 0 if rocm else cuda.LEGACY_STREAM
+    with cupy.cuda.Device(device):
+        try:
+            # The exporter makes this stream wait for the values.
+            buffer, exported_kind = dlpack.export(x, stream=stream)
+        except dlpack.EXPORT_ERRORS:
+            # Some take no stream. The standard then has them assume the same one.
+            buffer, exported_kind = dlpack.export(x)
+    if exported_kind not in _GPUS:
+        msg = f"it is on device type {exported_kind}, not on the GPU that it names"
+        raise BufferError(msg)
+    return cuda.GpuMemory(buffer, device, stream, rocm)
+
+
+def _from_interface(x: Any, interface: Any) -> cuda.GpuMemory:
+    from cupy.cuda import runtime
+
+    try:
+        stated, pointer = np.dtype(interface["typestr"]), int(interface["data"][0] or 0)
+        shape = tuple(map(int, interface["shape"]))
+        strides = tuple(map(int, interface.get("strides") or c_strides(shape, stated.itemsize)))
+        # Before version 3 no stream was named, and libraries worked on the default one.
+        stream = interface.get("stream") if interface["version"] >= 3 else cuda.LEGACY_STREAM
+    except (LookupError, TypeError, ValueError) as error:
+        msg = f"its CUDA array interface is malformed: {error!r}"
+        raise UnsupportedError(msg) from error
+    if len(strides) != len(shape) or min(shape, default=0) < 0:
+        msg = f"its CUDA array interface is malformed: shape {shape}, strides {strides}"
+        raise UnsupportedError(msg)
+    if interface.get("mask") is not None or not stated.isnative:
+        msg = "its CUDA array interface has a mask, or bytes in the other order"
+        raise UnsupportedError(msg)
+    dtype = dtype_of(stated)
+    if dtype.kind == "longdouble":
+        msg = f"its dtype is {dtype.name}, which has no layout on a GPU"
+        raise UnsupportedError(msg)
+    if not dtype.is_float and "float" in str(getattr(x, "dtype", "")):
+        msg = f"its dtype is {x.dtype}, but it exports {dtype.name}, which would hide any NaN"
+        raise UnsupportedError(msg)
+
+    if 0 in shape:  # then the pointer may be null
+        device = runtime.getDevice()
+    else:
+        attributes = runtime.pointerGetAttributes(pointer)
+        if not attributes.devicePointer and attributes.type != runtime.memoryTypeDevice:
+            msg = "its CUDA array interface points to memory that no GPU can read"
+            raise UnreadableError(msg)
+        device = attributes.device
+    buffer = Buffer(pointer, shape, strides, dtype, x)
+    return cuda.GpuMemory(buffer, device, stream, runtime.is_hip)

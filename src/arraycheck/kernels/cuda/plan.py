@@ -1,0 +1,149 @@
+"""An array's layout as the kernel takes it, and its result as the merge does.
+
+The structures are those of ``backends/cuda/launch.cuh``.
+"""
+
+import functools
+import math
+import struct
+from typing import NamedTuple
+
+from ...core.blocks import unravel
+from ...core.dtypes import DTYPES, DType
+from ...core.partial import Partial
+
+BLOCK_THREADS = 256
+VECTOR_BYTES = 16
+_TILE_SLOTS = 4 * BLOCK_THREADS
+# Enough work to outweigh the joining of a block's threads.
+_MIN_BLOCK_SLOTS = 8 * _TILE_SLOTS
+# A thread then adds some 4,096 float64 terms in a row at most, which errs by under 5e-13.
+_MAX_BLOCK_SLOTS = 2048 * BLOCK_THREADS
+_BAND_WIDTH = 600
+
+_KINDS = ("bool", "int", "uint", "float", "ufloat")
+_VECTORS, _PARTS, _BYTES = range(3)
+
+FORMAT = struct.Struct("<2Q4i")
+AXIS = struct.Struct("<Qq")
+PLACE = struct.Struct("<Q2I")  # the start of a `Job`
+LAYOUT = struct.Struct("<4I3Qq q2I q2I q")  # the rest of it
+POINTERS = struct.Struct("<6Q")  # the start of a `Launch`
+RESULT = struct.Struct("<6Q2q2dq")
+
+_FLOAT64 = DTYPES["float64"]
+
+_Axes = list[tuple[int, int]]  # extents and steps, innermost first
+
+
+class Plan(NamedTuple):
+    """How to read any array of one dtype, shape, strides and alignment."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    offset: int  # from the first element to the lowest address
+    blocks: int
+    layout: bytes
+    axes: bytes
+    size: int  # how many elements are read
+    times: int  # how often broadcasting repeats each
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(
+    name: str, shape: tuple[int, ...], strides: tuple[int, ...], misalignment: int, resident: int
+) -> Plan:
+    """Plan for an array that is not empty, on a device that runs `resident` blocks at once."""
+    dtype = DTYPES[name]
+    offset, first_index, index_step = 0, 0, 1
+    walked = []
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent > 1 and stride:  # a broadcast axis is read once, at its index 0
+            if stride < 0:
+                offset += (extent - 1) * stride
+                first_index += (extent - 1) * index_step
+            walked.append((extent, abs(stride), index_step if stride > 0 else -index_step))
+        index_step *= extent
+    walked.sort(key=lambda axis: axis[1])
+    memory = _merged([(extent, stride) for extent, stride, _ in walked])
+    order = _merged([(extent, step) for extent, _, step in walked]) or [(1, 0)]
+    length, step = memory[0] if memory else (1, dtype.itemsize)
+    rows = memory[1:] or [(1, 0)]
+    row_count = math.prod(extent for extent, _ in rows)
+
+    start = (misalignment + offset) % VECTOR_BYTES
+    row_alignment = math.gcd(VECTOR_BYTES, *(stride for _, stride in rows))
+    per_vector = VECTOR_BYTES // dtype.itemsize
+    lead = head = tiles = 0
+    if step == dtype.itemsize and math.gcd(start, row_alignment) % step == 0:
+        access = _VECTORS
+        # The most elements that fit between a row and the aligned address before it.
+        lead = (VECTOR_BYTES - row_alignment + start % row_alignment) // step
+        if row_count == 1:
+            head = int(lead > 0)
+            tiles = max((lead + length) // per_vector - head, 0) // _TILE_SLOTS
+    else:
+        aligned = math.gcd(start, row_alignment, step) % min(dtype.part_bytes, 4) == 0
+        access = _PARTS if aligned else _BYTES
+    row_slots = -(-(lead + length) // per_vector)
+    slots = row_slots * row_count
+
+    # Whole waves of blocks, so that none is left to run alone at the end.
+    waves = -(-slots // (_MAX_BLOCK_SLOTS * resident))
+    blocks = min(-(-slots // _MIN_BLOCK_SLOTS), waves * resident)
+    layout = LAYOUT.pack(
+        *(blocks, access, head, tiles, slots, row_slots, length, step),
+        *(rows[-1][1], 0, len(rows) - 1),
+        *(order[-1][1], len(rows) - 1, len(order) - 1),
+        first_index,
+    )
+    axes = b"".join(AXIS.pack(*axis) for axis in rows[:-1] + order[:-1])
+    size = length * row_count
+    return Plan(dtype, shape, offset, blocks, layout, axes, size, index_step // size)
+
+
+def _merged(axes: _Axes) -> _Axes:
+    """Join each axis to the one inside it, where it carries on with the same step."""
+    merged: _Axes = []
+    for extent, step in axes:
+        if merged and merged[-1][0] * merged[-1][1] == step:
+            merged[-1] = (merged[-1][0] * extent, merged[-1][1])
+        else:
+            merged.append((extent, step))
+    return merged
+
+
+@functools.cache
+def format_of(name: str) -> bytes:
+    """Return the `Format` of a dtype."""
+    dtype = DTYPES[name]
+    return FORMAT.pack(
+        dtype.max_finite,
+        2**64 - 1 if dtype.infinity is None else dtype.infinity,
+        dtype.mantissa,
+        dtype.bias,
+        _KINDS.index(dtype.kind),
+        dtype.negative_zero_is_nan,
+    )
+
+
+def interpret(plan: Plan, results: memoryview, offset: int) -> Partial:
+    """Read the `Result` at `offset`."""
+    nan, posinf, neginf, zero, subnormal, first, low, high, total, squares, band = (
+        RESULT.unpack_from(results, offset)
+    )
+    dtype, bad = plan.dtype, nan + posinf + neginf
+    if bad == plan.size:
+        low = high = None
+    elif dtype.is_float:
+        low, high = _FLOAT64.decode(low), _FLOAT64.decode(high)
+    else:
+        least = -(1 << (dtype.bits - 1)) if dtype.kind == "int" else 0
+        low, high = low + 2**63 + least, high + 2**63 + least
+    partial = Partial(
+        *(plan.size, nan, posinf, neginf, zero, subnormal, low, high),
+        *((plan.size - bad) * dtype.parts, total, squares, band * _BAND_WIDTH),
+        unravel(first, plan.shape) if bad else None,
+        "cuda",
+    )
+    return partial if plan.times == 1 else partial.repeated(plan.times)
