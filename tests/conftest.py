@@ -8,6 +8,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import backends, routes  # noqa: E402
+from support.cuda import runtime  # noqa: E402
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -28,6 +29,10 @@ def named_backends(config):
 
 
 def pytest_configure(config):
+    if (named := set(named_backends(config) or ())) & backends.EMULATED:
+        if not named <= backends.EMULATED:
+            raise pytest.UsageError("the emulated GPU cannot share a run with other backends")
+        runtime.install()
     for name in named_backends(config) or ():
         if name not in backends.ALL:
             raise pytest.UsageError(f"no backend {name!r}; there are {', '.join(backends.ALL)}")

@@ -16,13 +16,20 @@ MODULES = {
     "paddle": ["paddle"],
     "tensorflow": ["tensorflow"],
     "gpu:cupy": ["cupy"],
-    "gpu:torch": ["torch"],
-    "gpu:jax": ["jax"],
+    "gpu:torch": ["torch", "cupy"],
+    "gpu:jax": ["jax", "cupy"],
 }
-PROGRAMS = {"native": ["g++"], "neon": ["aarch64-linux-gnu-g++", "qemu-aarch64"]}
+PROGRAMS = {
+    "native": ["g++"],
+    "neon": ["aarch64-linux-gnu-g++", "qemu-aarch64"],
+    "cuda": ["g++", "setarch"],
+    "cuda:huge": ["g++", "setarch"],
+}
+# These put a stand-in runtime underneath CuPy for the whole process, so they run on their own.
+EMULATED = {"cuda", "cuda:huge"}
 ALL = [*MODULES, *PROGRAMS]
-OPT_IN = {"neon", "paddle", "tensorflow"}
-LIBRARY_OF = {"gpu:cupy": "cupy", "gpu:torch": "torch", "gpu:jax": "jax"}
+OPT_IN = {"neon", "paddle", "tensorflow", *EMULATED}
+LIBRARY_OF = {"gpu:cupy": "cupy", "gpu:torch": "torch", "gpu:jax": "jax", "cuda:huge": "cuda"}
 
 _HAS_GPU = {
     "gpu:cupy": lambda cupy: cupy.cuda.runtime.getDeviceCount() > 0,
@@ -37,7 +44,7 @@ def missing(name):
     for program in PROGRAMS.get(name, ()):
         if not shutil.which(program):
             return f"{program} is not on the PATH"
-    for module in MODULES.get(name, ()):
+    for module in reversed(MODULES.get(name, ())):  # the backend's own library comes last
         try:
             with warnings.catch_warnings(action="ignore"):
                 library = importlib.import_module(module)

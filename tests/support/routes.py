@@ -9,6 +9,7 @@ import arraycheck as ac
 from arraycheck.kernels import cpu
 
 from . import cases, driver, oracle
+from .cuda import arrays, runtime, server
 
 STANDARD = {name for name in cases.NUMPY_TYPES if name != "float16" and "long" not in name}
 
@@ -132,6 +133,7 @@ class Jax(Route):
 
         if self.kernel == "array-api":
             monkeypatch.setattr(ADAPTER, "host_view", lambda x: None)
+            monkeypatch.setattr(ADAPTER, "_gpu_memory", lambda x, dtype: None)
         with jax.enable_x64(self.x64):
             yield
 
@@ -140,6 +142,7 @@ class Jax(Route):
 
         wide = cases.part_type(dtype).itemsize == 8
         unready = dtype.name in ("int1", "uint1", "float6_e2m3fn", "float6_e3m2fn")  # in XLA
+        unready |= self.kernel == "cuda" and is_exotic(dtype)  # the core's own route has those
         return hasattr(jnp, dtype.name) and not unready and (self.x64 or not wide)
 
     def put(self, x):
@@ -160,20 +163,49 @@ class Dask(Route):
 
 
 class CuPy(Route):
-    needs, backend, device, examples = "gpu:cupy", "cupy", "gpu:0", 12
+    needs, backend, device, kernel, examples = "gpu:cupy", "cupy", "gpu:0", "cuda", 25
 
     def has(self, dtype):
-        return dtype.name in {*STANDARD, "float16", "bfloat16"}
+        return not is_exotic(dtype)
 
     def put(self, x):
-        import cupy
-
         x = x if x.dtype.isnative else native(x)
-        memory, start = cases.span(x)
-        return cupy.ndarray(x.shape, x.dtype, cupy.asarray(memory).data + start, x.strides)
+        if x.dtype.name in {*STANDARD, "float16", "bfloat16"}:
+            return arrays.to_cupy(x)
+        stand_in = arrays.to_cupy(x.view(f"u{x.itemsize}"))
+        return _OfTypeThatCuPyLacks(stand_in, typestr=x.dtype.name)
+
+
+class _OfTypeThatCuPyLacks(arrays.Interfaced):
+    __module__ = "cupy"
+
+
+class CuPyCore(CuPy):
+    kernel, examples = "array-api", 4
+
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        monkeypatch.setenv("ARRAYCHECK_KERNEL", "array-api")
+        yield
+
+    def put(self, x):
+        return super().put(x if x.flags.aligned else native(x))  # CuPy's kernels would fault
+
+
+class Emulated(CuPy):
+    """The CUDA kernel's source on the CPU, launched by the product through real CuPy."""
+
+    needs = "cuda"
+
+    @contextlib.contextmanager
+    def entered(self, monkeypatch, scratch):
+        with runtime.install().running(server.build(self.build, server.source_for(), scratch)):
+            yield
 
 
 _NO_FLOAT64 = {"float64", "complex128"}
+_ON_GPU = {"device": "gpu:0", "kernel": "cuda"}
+_CORE_ON_GPU = {"device": "gpu:0", "kernel": "array-api", "examples": 2}
 
 ALL = [
     *(Simd(name) for name in cpu.INSTRUCTION_SETS),
@@ -191,7 +223,14 @@ ALL = [
     Jax("jax-core", kernel="array-api", examples=2),
     Jax("jax-core-x32", kernel="array-api", examples=2, x64=False, tolerance=1e-4),
     Dask("dask"),
-    CuPy("cupy", kernel="array-api"),
+    Emulated("cuda-asan", build="asan"),
+    Emulated("cuda-tsan", build="tsan", examples=3),
+    CuPy("cupy"),
+    CuPyCore("cupy-core"),
+    Torch("torch-gpu", needs="gpu:torch", place="cuda:0", **_ON_GPU),
+    Torch("torch-gpu-core", needs="gpu:torch", place="cuda:0", **_CORE_ON_GPU),
+    Jax("jax-gpu", needs="gpu:jax", platform="gpu", **_ON_GPU),
+    Jax("jax-gpu-core", needs="gpu:jax", platform="gpu", **_CORE_ON_GPU),
 ]
 
 
