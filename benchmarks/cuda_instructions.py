@@ -49,7 +49,7 @@ def is_wide_load(instruction):
     return bool(re.search(r"\bLDG\S*\.128", instruction))
 
 
-def quick_loop(code, labels):
+def quick_loop(code, labels, dtype):
     """Return the shortest way round from the loads of a tile to those of the next.
 
     The only other ways lead through the careful reading of a tile, which does more.
@@ -80,7 +80,11 @@ def quick_loop(code, labels):
     path = [came_from[start]]
     while path[-1] != start:
         path.append(came_from[path[-1]])
-    return [code[at] for at in reversed(path)]
+    loop = [code[at] for at in reversed(path)]
+    squares = sum(bool(re.search(r"\b[FD](FMA|MUL)\b", instruction)) for instruction in loop)
+    if squares < elements_per_tile(dtype) * DTYPES[dtype].parts:
+        raise ValueError(f"the shortest loop for {dtype} does not square every element")
+    return loop
 
 
 def elements_per_tile(dtype):
@@ -107,7 +111,7 @@ def main():
         cells = []
         for architecture in ARCHITECTURES:
             cubin = compile_for(dtype, architecture)
-            loop = quick_loop(*disassemble(cubin))
+            loop = quick_loop(*disassemble(cubin), dtype)
             count = len(loop) / elements_per_tile(dtype)
             missed = " **missed**" if count > TARGETS.get(dtype, count) else ""
             cells.append(f"{count:.1f} ({resources(cubin)['REG']}){missed} |")
