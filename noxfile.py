@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
@@ -15,6 +16,7 @@ nox.options.error_on_missing_interpreters = True
 ROOT = Path(__file__).parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 REQUIRE_KERNEL = "-Ccmake.define.ARRAYCHECK_REQUIRE_KERNEL=ON"
+FIND_CUDA_SOURCE = "from arraycheck.kernels.cuda import source; assert source.text()"
 
 
 @functools.cache
@@ -96,6 +98,14 @@ def cupy(session):
 
 
 @nox.session
+def cuda(session):
+    """Test the CUDA kernel with no GPU: compiled by NVRTC, and its source run on the CPU."""
+    _install(session, "test", "cuda")
+    _install_project(session)
+    session.run("pytest", "-q", "--backends=cuda", "-n2", "--dist=worksteal", *session.posargs)
+
+
+@nox.session
 def sanitize(session):
     """Test the CPU kernel under ASan and UBSan, and at AVX-512's width under ThreadSanitizer."""
     _install(session, "test")
@@ -121,6 +131,9 @@ def package(session):
         folder = Path(name)
         session.run("python", "-m", "build", "--outdir", folder, ".", silent=True)
         (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+        with zipfile.ZipFile(wheel) as archive:
+            if strays := [name for name in archive.namelist() if name.endswith(("pp", ".h"))]:
+                session.error(f"the wheel holds sources that it does not need: {strays}")
         shutil.copy(ROOT / "examples" / "quickstart.py", folder)
         no_compiler = {"CC": "/absent", "CXX": "/absent"}
         for number, (source, env, kernel) in enumerate(
@@ -140,6 +153,7 @@ def package(session):
                     source = shutil.copy(sdist, python.parent)
                 session.run(*pip, "install", "-q", source, env=env)
                 output = session.run(python, "quickstart.py", external=True, silent=True)
+                session.run(python, "-c", FIND_CUDA_SOURCE, external=True)
             if f"on the {kernel} kernel" not in output or "There are NAN or INF" not in output:
                 session.error(f"{source} should have run on the {kernel} kernel:\n{output}")
 
@@ -148,6 +162,23 @@ def package(session):
 def neon(session):
     """Test the Arm kernel under qemu. Needs aarch64-linux-gnu-g++ and qemu-aarch64."""
     _test(session, "neon")
+
+
+@nox.session(default=False)
+def cuda_huge(session):
+    """Run the CUDA kernel's source on the CPU over more than 2**32 elements. Needs 5 GB."""
+    _test(session, "cuda:huge", "cuda")
+
+
+@nox.session(default=False)
+def gpu(session):
+    """Test on a real GPU, again under compute-sanitizer, and then measure the speed."""
+    _test(session, "gpu:cupy,gpu:torch,gpu:jax", "gpu")
+    tests = ["pytest", "-q", "--backends=gpu:cupy", "tests/gpu/test_kernel.py", "-k", "not 2_to"]
+    for tool in ("memcheck", "racecheck", "synccheck", "initcheck"):
+        options = [f"--tool={tool}", "--error-exitcode=1"]
+        session.run("compute-sanitizer", *options, "python", "-m", *tests, external=True)
+    session.run("python", "benchmarks/gpu.py")
 
 
 @nox.session(default=False)

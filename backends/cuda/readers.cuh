@@ -38,7 +38,8 @@ AC_INLINE float half_in(u32 word, int which) {
 
 // A reader has two ways to take elements in.
 //   quick(vectors) takes full vectors of ordinary numbers, or declines and changes nothing.
-//   careful(vector, present) takes any elements, and returns a bit for each NaN or Inf.
+//   careful<n>(vector, present) takes the first n, whatever they are, and returns a bit for each
+//   NaN or Inf.
 
 // The 8-bit types share one instantiation, and get their format with the launch.
 template <int Bits, int Mantissa, int PartCount>
@@ -91,10 +92,11 @@ class Floats {
         return true;
     }
 
+    template <int Count>
     AC_INLINE u32 careful(const Vector& vector, u32 present) {
         u32 bad_elements = 0;
 #pragma unroll
-        for (int i = 0; i < per_vector; ++i) {
+        for (int i = 0; i < Count; ++i) {
             // A real number is classified as a complex one with two equal parts.
             const Part re = classify(part_of<Bits>(vector, i * parts));
             const Part im = classify(part_of<Bits>(vector, i * parts + parts - 1));
@@ -263,10 +265,11 @@ class Integers {
         return false;
     }
 
+    template <int Count>
     AC_INLINE u32 careful(const Vector& vector, u32 present) {
         constexpr Code sign_bit = Code{1} << (Bits - 1);
 #pragma unroll
-        for (int i = 0; i < per_vector; ++i) {
+        for (int i = 0; i < Count; ++i) {
             const bool here = present >> i & 1;
             Code bits = part_of<Bits>(vector, i);  // 0 where there is no element
             if (Bits == 8 && kind_ == Bool) bits = bits != 0;

@@ -90,6 +90,19 @@ AC_INLINE u64 first_of(const Job& job, const Axis* axes, i64 position, u32 bad) 
     return first;
 }
 
+// Narrow elements are taken a word at a time: unrolled, a vector of them needs too many registers.
+template <class Reader>
+AC_INLINE u32 read_carefully(Reader& reader, Vector vector, u32 present) {
+    constexpr int count = Reader::per_vector, at_once = count > 4 ? count / 4 : count;
+    u32 bad = 0;
+#pragma unroll 1
+    for (int first = 0; first < count; first += at_once) {
+        bad |= reader.template careful<at_once>(vector, present >> first) << first;
+        vector = {{vector.words[1], vector.words[2], vector.words[3], 0}};
+    }
+    return bad;
+}
+
 // This thread's share of an array. `block` counts from the array's first.
 template <class Reader>
 AC_INLINE Result read(const Job& job, const Axis* axes, const Format& format, u32 block) {
@@ -114,7 +127,7 @@ AC_INLINE Result read(const Job& job, const Axis* axes, const Format& format, u3
         Either<count == 16, u64, u32> bad = 0;
 #pragma unroll 1
         for (int k = 0; k < tile_vectors; ++k) {
-            bad |= decltype(bad){reader.careful(vectors[0], all_present)} << k * count;
+            bad |= decltype(bad){read_carefully(reader, vectors[0], all_present)} << k * count;
             // Indexing by `k` would move the vectors out of the registers.
 #pragma unroll
             for (int j = 1; j < tile_vectors; ++j) vectors[j - 1] = vectors[j];
@@ -134,7 +147,7 @@ AC_INLINE Result read(const Job& job, const Axis* axes, const Format& format, u3
         const Slot slot = load_slot<Reader>(job, axes, n < job.head ? n : n + tiled);
         const Vector one[] = {slot.vector};
         if (slot.present == all_present && reader.quick(one)) continue;
-        if (const u32 bad = reader.careful(slot.vector, slot.present)) {
+        if (const u32 bad = read_carefully(reader, slot.vector, slot.present)) {
             first_bad = least(first_bad, first_of(job, axes, slot.position, bad));
         }
     }

@@ -40,14 +40,16 @@ def aligned_ones(size, dtype, offset=0):
 
 
 @once
-def test_whole_tiles_of_each_binade(route, subtests):
-    """Only a tile with nothing odd in it takes the quick way, so each gets one kind of value."""
+def test_whole_vectors_of_each_pattern(route, subtests):
+    """Only full vectors with nothing odd in them take the quick way, so each has one binade."""
     for dtype in (d for d in cases.NARROW if d in FLOATS):
         patterns = cases.every_pattern(dtype)
         groups = patterns.reshape(256, -1)
         with subtests.test(dtype.name):
-            for group in groups[:: 1 if dtype.itemsize == 1 else 3]:
-                x = np.resize(group, TILE_BYTES // dtype.itemsize)
+            for number, group in enumerate(groups):
+                size = TILE_BYTES if number % 25 == 0 else max(16, group.nbytes)
+                x = aligned_ones(size // dtype.itemsize, dtype)
+                x[...] = np.resize(group, x.size)
                 oracle.assert_matches(ac.stats(route.put(x)), x)
 
 
@@ -155,7 +157,12 @@ def assert_reads_a_huge_array(pointer, poke):
     import cupy
 
     rows, columns = 2**16 + 1, 2**16 + 3
-    for place, byte in [(5, 0x3C), (2**32 + 7, 0x7E), (2**32 + 9, 0x01), (rows * columns - 1, 0xFC)]:
+    for place, byte in [
+        (5, 0x3C),
+        (2**32 + 7, 0x7E),
+        (2**32 + 9, 0x01),
+        (rows * columns - 1, 0xFC),
+    ]:
         poke(place, byte)
     x = cupy.ndarray((rows, columns), "u1", pointer)
     s = ac.stats(Interfaced(x, typestr="float8_e5m2"))

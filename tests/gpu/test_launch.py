@@ -102,7 +102,9 @@ def test_a_thousand_arrays_take_a_launch_per_dtype_and_a_wait_per_device(emulato
     ac.stats(tree)
     emulator.calls.clear()
     s = ac.stats(tree)
-    assert [(leaf.size, leaf.max) for leaf in s.leaves.values()] == [(n + 1, n) for n in range(1000)]
+    assert [(leaf.size, leaf.max) for leaf in s.leaves.values()] == [
+        (n + 1, n) for n in range(1000)
+    ]
     per_device = {"upload": 1, "launch": 3, "copy back": 1, "wait": 1}
     assert collections.Counter((call.device, call.what) for call in emulator.calls) == {
         (device, what): count for device in (0, 1) for what, count in per_device.items()

@@ -12,7 +12,8 @@ def upload(x):
     memory, start = cases.span(x)
     lead = (x.__array_interface__["data"][0] - start) % 16
     padded = np.concatenate([np.full(lead, 0xFF, np.uint8), memory])
-    pointer = cupy.cuda.alloc(max(padded.size, 1))
+    # Not from the pool, so that a sanitizer knows where it ends.
+    pointer = cupy.cuda.MemoryPointer(cupy.cuda.Memory(max(padded.size, 1)), 0)
     if padded.size:
         stream = cupy.cuda.get_current_stream()
         pointer.copy_from_host_async(padded.ctypes.data, padded.size, stream)

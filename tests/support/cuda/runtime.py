@@ -161,6 +161,9 @@ class Runtime:
             return PointerAttributes(-2, 0, address, 0)
         return PointerAttributes(device, address, 0, 2)
 
+    def pointerGetMemoryType(self, address):
+        return self.pointerGetAttributes(address).type
+
     def memcpyAsync(self, to, source, size, kind, stream):
         def copy():
             if kind == _DEVICE_TO_HOST:
