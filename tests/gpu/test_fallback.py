@@ -58,6 +58,17 @@ def test_a_kernel_that_does_not_compile(core, fresh, monkeypatch):
 
 
 @pytest.mark.needs("cuda")
+def test_a_driver_that_cupy_cannot_use(core, fresh, cupy, monkeypatch):
+    class Unusable(cupy.cuda.Device):
+        @property
+        def attributes(self):
+            raise cupy.cuda.runtime.CUDARuntimeError(35)
+
+    monkeypatch.setattr(cupy.cuda, "Device", Unusable)
+    assert_warns_once_and_uses_the_core("cudaErrorInsufficientDriver")
+
+
+@pytest.mark.needs("cuda")
 def test_rocm(core, fresh, monkeypatch):
     monkeypatch.setattr("cupy.cuda.runtime.is_hip", True)
     assert_warns_once_and_uses_the_core("ROCm")

@@ -113,7 +113,9 @@ def export(x: Any, **options: Any) -> tuple[Buffer, int]:
         raise UnsupportedError(msg)
     shape = tuple(tensor.shape[i] for i in range(tensor.ndim))
     if tensor.strides:
-        strides = tuple(tensor.strides[i] * dtype.itemsize for i in range(tensor.ndim))
+        # CuPy's negative strides are right only once the product has wrapped around, as in C.
+        steps = (tensor.strides[i] * dtype.itemsize for i in range(tensor.ndim))
+        strides = tuple(ctypes.c_int64(step).value for step in steps)
     else:
         strides = c_strides(shape, dtype.itemsize)
     if not tensor.data and 0 not in shape:

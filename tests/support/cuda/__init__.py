@@ -1,1 +1,1 @@
-"""A GPU that is not there: real CuPy over a stand-in runtime, and the kernel's source on the CPU."""
+"""An emulated GPU: real CuPy over a stand-in runtime, and the kernel's source on the CPU."""

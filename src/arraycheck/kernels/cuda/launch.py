@@ -58,23 +58,27 @@ def read(memory: GpuMemory, wanted: int) -> Part | None:
 
 
 def _compile(memory: GpuMemory, variant: source.Variant) -> _Kernel | None:
-    key = memory.device, variant
+    key, device = (memory.device, variant), cupy.cuda.Device(memory.device)
     try:
-        with cupy.cuda.Device(memory.device) as device:
-            capturing = memory.stream is not None and runtime.streamIsCapturing(memory.stream)
-            if not capturing:  # loading a module could spoil the capture
-                code = source.text() + variant.definition()
-                function = cupy.RawKernel(code, variant.name, source.OPTIONS)
-                function.compile()
-                processors = device.attributes["MultiProcessorCount"]
-                _kernels[key] = _Kernel(function, processors * variant.resident_blocks)
-    except Exception as error:  # NVRTC, its headers and the driver each fail in their own way
-        _kernels[key] = None
-        warn(f"{type(error).__name__}: {error}")
-        return None
-    if capturing:
-        raise streams.capture_error()
-    return _kernels[key]
+        processors = device.attributes["MultiProcessorCount"]
+    except runtime.CUDARuntimeError as error:  # this CuPy may need a newer driver
+        return _give_up(key, error)
+    with device:
+        if memory.stream is not None:  # loading a module could spoil a capture
+            streams.refuse_capture(memory.stream)
+        try:
+            code = source.text() + variant.definition()
+            function = cupy.RawKernel(code, variant.name, source.OPTIONS)
+            function.compile()
+        except Exception as error:  # NVRTC, its headers and the driver each fail in their own way
+            return _give_up(key, error)
+    return _kernels.setdefault(key, _Kernel(function, processors * variant.resident_blocks))
+
+
+def _give_up(key: tuple[int, source.Variant], error: Exception) -> _Kernel | None:
+    _kernels[key] = None
+    warn(f"{type(error).__name__}: {error}")
+    return None
 
 
 def _run(tasks: list[_Task], wanted: int) -> list[Partial]:
@@ -169,8 +173,8 @@ class _Batch:
         partials = results + self._count * plan.RESULT.size
         size = partials + max(launch.blocks for launch in self._launches) * plan.RESULT.size
         with self._device:
-            if any(map(runtime.streamIsCapturing, self._producers)):
-                raise streams.capture_error()
+            for producer in self._producers:
+                streams.refuse_capture(producer)
             space = self._space = workspace.borrow(self._device.id, size)
             device, host = space.device_address, space.host_address
             stream, *others = self._producers or [space.stream.ptr]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import cupy
-from cupy.cuda import runtime
 
 from . import LEGACY_STREAM
 
@@ -41,9 +40,11 @@ def current(handle: int) -> Iterator[None]:
         previous.use()
 
 
-def capture_error() -> ValueError:
-    """Return the refusal of a stream that is recording a graph."""
-    return ValueError(
-        "cannot check an array while its CUDA stream is being captured, since captured work "
-        "does not run; check it after the graph has been launched"
-    )
+def refuse_capture(handle: int) -> None:
+    """Raise if a stream of the current device is recording a graph, which is left unharmed."""
+    if cupy.cuda.runtime.streamIsCapturing(handle):
+        msg = (
+            "cannot check an array while its CUDA stream is being captured, since captured work "
+            "does not run; check it after the graph has been launched"
+        )
+        raise ValueError(msg)
