@@ -1,5 +1,7 @@
 """The speed of `stats` on a GPU, beside a device copy, CuPy and PyTorch. It needs hardware."""
 
+import importlib.util
+
 import cupy
 import torch
 from timing import environment, race, row, section
@@ -51,8 +53,9 @@ def large():
     stats_in_reads("all but a column", x[:, 1:])
     stats_in_reads("every other value", x[:, ::2])
     stats_in_reads("half -Inf, at random", cupy.where(x > 0, x, cupy.float32("-inf")))
-    with environment(ARRAYCHECK_KERNEL="array-api"):
-        stats_in_reads("on the core", x, rounds=3)
+    if importlib.util.find_spec("array_api_compat"):
+        with environment(ARRAYCHECK_KERNEL="array-api"):
+            stats_in_reads("on the core", x, rounds=3)
     in_reads("`cupy.sum`", x.sum)
     in_reads("`cupy.isfinite(x).all()` (one flag)", lambda: cupy.isfinite(x).all())
     in_reads("six CuPy calls", lambda: six_calls(x))
