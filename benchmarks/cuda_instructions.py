@@ -3,7 +3,7 @@
 It needs CuPy, NVRTC and nvdisasm, and no GPU. `--listing` prints the loops that were counted.
 """
 
-import collections
+import graphlib
 import re
 import subprocess
 import sys
@@ -50,9 +50,9 @@ def is_wide_load(instruction):
 
 
 def quick_loop(code, labels, dtype):
-    """Return the shortest way round from the loads of a tile to those of the next.
+    """Return the longest way from the loads of a tile to those of the next, through no loop.
 
-    The only other ways lead through the careful reading of a tile, which does more.
+    That leaves out the careful reading of a tile, which is a loop, and nothing of the quick one.
     """
 
     def successors(at):
@@ -70,20 +70,23 @@ def quick_loop(code, labels, dtype):
         for at, instruction in enumerate(code)
         if is_wide_load(instruction) and sum(map(is_wide_load, straight_from(at))) == LOADS_PER_TILE
     )
-    came_from, queue = {}, collections.deque([start])
-    while start not in came_from:
-        at = queue.popleft()
-        for following in successors(at):
-            if following not in came_from:
-                came_from[following] = at
-                queue.append(following)
-    path = [came_from[start]]
-    while path[-1] != start:
-        path.append(came_from[path[-1]])
-    loop = [code[at] for at in reversed(path)]
+    graph = {at: set(successors(at)) for at in range(len(code))}
+    while True:
+        try:
+            sorter = graphlib.TopologicalSorter({at: to - {start} for at, to in graph.items()})
+            backwards = list(sorter.static_order())
+            break
+        except graphlib.CycleError as error:
+            graph.update({at: set() for at in error.args[1]})
+    way_round = {}
+    for at in backwards:
+        ways = [[] if to == start else way_round.get(to) for to in graph.get(at, ())]
+        if ways := [way for way in ways if way is not None]:
+            way_round[at] = [code[at], *max(ways, key=len)]
+    loop = way_round[start]
     squares = sum(bool(re.search(r"\b[FD](FMA|MUL)\b", instruction)) for instruction in loop)
     if squares < elements_per_tile(dtype) * DTYPES[dtype].parts:
-        raise ValueError(f"the shortest loop for {dtype} does not square every element")
+        raise ValueError(f"the loop that was found for {dtype} does not square every element")
     return loop
 
 
