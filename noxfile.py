@@ -110,9 +110,7 @@ def cupy(session):
 @nox.session
 def cuda(session):
     """Test the CUDA kernel with no GPU: compiled by NVRTC, and its source run on the CPU."""
-    _install(session, "test", "cuda")
-    _install_project(session)
-    session.run("pytest", "-q", "--backends=cuda", "-n2", "--dist=worksteal", *session.posargs)
+    _test(session, "cuda", "cuda")
 
 
 @nox.session

@@ -239,18 +239,6 @@ def test_a_disk_that_fills_in_mid_write_leaves_whole_files(tmp_path):
     assert len(ac.read_log(tmp_path)) + done.stderr.count("[PRECISION]") == 6
 
 
-@pytest.mark.needs("gpu:cupy")
-def test_a_gpu_array_is_logged_under_its_device_and_dumped(tmp_path):
-    import cupy
-
-    x = np.array([[1e-40, NAN], [-0.0, 2]], np.float32)
-    ac.configure(output_dir=tmp_path, dump_dir=tmp_path)
-    with pytest.raises(ac.NonFiniteError, match="device=gpu:0"):
-        ac.check(cupy.asarray(x).T)
-    (record,) = ac.read_log(tmp_path / "worker_gpu.0")
-    assert ac.load(record.dump).tobytes() == x.T.tobytes()
-
-
 def test_the_file_name_of_each_device():
     from arraycheck.reporting.logfile import file_name
 

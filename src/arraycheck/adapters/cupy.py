@@ -1,6 +1,7 @@
 """CuPy."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import cupy
@@ -35,13 +36,7 @@ class CuPyAdapter(Adapter):
         return cupy.ascontiguousarray(x).view(f"i{dtype_of(x.dtype).part_bytes}")
 
     def _blocks(self, x: Any) -> Blocks:
-        def fetch(index: Index) -> Any:
-            with x.device:
-                # As integers, so that gathering a strided block cannot touch a NaN or subnormal.
-                block = x[index]
-                return (block.view(f"u{x.itemsize}") if x.itemsize <= 8 else block).get()
-
-        return tuple(x.shape), fetch
+        return blocks_of(self._gpu_memory(x, dtype_of(x.dtype)))
 
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         try:
@@ -68,19 +63,37 @@ class CuPyAdapter(Adapter):
 def read_on_core(memory: cuda.GpuMemory, wanted: int) -> Iterable[Part]:
     """Read the memory of a library that has no functions for the core to call."""
     from ..core.reduction import Means, reduce
+
+    dtype = memory.buffer.dtype
+    means = Means(bits=lambda x: cupy.ascontiguousarray(x).view(f"i{dtype.part_bytes}"))
+    with _viewed(memory) as x:
+        return list(reduce(x, dtype, wanted, means))
+
+
+def blocks_of(memory: cuda.GpuMemory) -> Blocks:
+    """Give the elements of any library's GPU memory, for a dump."""
+
+    def fetch(index: Index) -> Any:
+        with _viewed(memory) as x:
+            return x[index].get()
+
+    return memory.buffer.shape, fetch
+
+
+@contextlib.contextmanager
+def _viewed(memory: cuda.GpuMemory) -> Iterator[Any]:
+    """View the bits of `memory` as a CuPy array, with its device and stream current."""
     from ..kernels.cuda import streams
 
     pointer, shape, strides, dtype, owner = memory.buffer
     # Only the bits are used, so any dtype of the right size will do.
     stand_in = {"bool": "?", "complex128": "c16"}.get(dtype.name, f"i{dtype.itemsize}")
-    means = Means(bits=lambda x: cupy.ascontiguousarray(x).view(f"i{dtype.part_bytes}"))
     spans = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
     before, size = -sum(min(s, 0) for s in spans), sum(map(abs, spans)) + dtype.itemsize
     with cupy.cuda.Device(memory.device):
         whole = cupy.cuda.UnownedMemory(pointer - before, size, owner, memory.device)
-        x = cupy.ndarray(shape, stand_in, cupy.cuda.MemoryPointer(whole, before), strides)
         with streams.current(streams.canonical(memory.stream or 0)):
-            return list(reduce(x, dtype, wanted, means))
+            yield cupy.ndarray(shape, stand_in, cupy.cuda.MemoryPointer(whole, before), strides)
 
 
 ADAPTER = CuPyAdapter()

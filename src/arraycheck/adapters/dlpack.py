@@ -5,6 +5,7 @@ hands those out as integers, in which no NaN would ever be found.
 """
 
 import ctypes
+import re
 from typing import Any
 
 from ..core.dtypes import dtype_named
@@ -87,6 +88,10 @@ def export(x: Any, **options: Any) -> tuple[Buffer, int]:
 
     The capsule is never marked as consumed, so it frees the export when the buffer goes.
     """
+    if re.search("string|variant|resource", stated := str(getattr(x, "dtype", ""))):
+        # Asked to export one of these, TensorFlow aborts the process.
+        msg = f"its dtype is {stated}, which is not a number type"
+        raise UnsupportedError(msg)
     try:
         capsule = x.__dlpack__(max_version=(1, 1), **options)
     except TypeError as error:

@@ -57,11 +57,10 @@ class ExporterAdapter(Adapter):
         return source.held_by(_library(x))
 
     def _blocks(self, x: Any) -> Blocks:
-        if dlpack.device_name(x) not in (None, "cpu") or (
-            hasattr(type(x), "__cuda_array_interface__") and not dlpack.device_of(x)
-        ):
-            msg = "it is on a GPU; dump cupy.from_dlpack(x) or cupy.asarray(x), which copy nothing"
-            raise UnsupportedError(msg)
+        if (memory := gpu_exports.memory_of(x)) is not None:
+            from .cupy import blocks_of
+
+            return blocks_of(memory)
         with contextlib.suppress(*dlpack.EXPORT_ERRORS):
             buffer, _ = dlpack.export(x.detach() if hasattr(x, "detach") else x)
             return host_blocks(as_numpy(buffer))
