@@ -32,6 +32,7 @@ def test_the_error_says_what_and_where():
 
 
 def test_the_error_and_its_statistics_pickle():
+    assert ac.NonFiniteError("as a DataLoader rebuilds it").stats is None
     with pytest.raises(ac.NonFiniteError) as caught:
         ac.check({"w": [NAN]})
     caught.value.add_note("at step 3")

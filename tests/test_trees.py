@@ -113,8 +113,14 @@ def test_but_alone_it_is_an_error(x):
 class Model:
     weights = NAN
 
+    def __init__(self):
+        functools.update_wrapper(self, len)
+
     def __call__(self):
         pass
+
+    def __get__(self, instance, owner):
+        return self
 
 
 @pytest.mark.parametrize(

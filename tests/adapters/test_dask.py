@@ -96,3 +96,16 @@ def test_a_worker_killed_on_the_way(da, client, tmp_path):
     s = ac.stats(da.from_array(X, chunks=10).map_blocks(die_once, meta=X))
     assert int(marker.read_text()) in workers
     oracle.assert_matches(s, X)
+
+
+def test_a_delayed_object_is_no_function():
+    import dask
+
+    with pytest.raises(TypeError, match="cannot check 'a'"):
+        ac.all_finite({"a": dask.delayed(np.full)(3, math.nan)})
+
+
+def test_a_wrongly_declared_dtype_is_not_dumped_as_other_values(da, tmp_path):
+    lying = da.arange(4, dtype="i4", chunks=2).map_blocks(lambda c: c.astype("f4"), dtype="i4")
+    with pytest.raises(ValueError, match="says it is int32 has chunks of float32"):
+        ac.dump(lying, tmp_path / "x.npy")

@@ -111,3 +111,11 @@ def test_each_process_of_a_job_reads_its_shards_and_lists_the_rest():
         ["2 None ('shards on other processes',) refused", "4 (3,) () False"],
         ["2 (3,) ('shards on other processes',) False", "4 (3,) () False"],
     ]
+
+
+def test_the_indices_of_a_sparse_array_are_not_values(jax):
+    from jax.experimental import sparse
+
+    x = sparse.BCOO.fromdense(jax.numpy.zeros((9, 9)).at[7, 8].set(0.5))
+    assert {path: s.max for path, s in ac.stats(x).leaves.items()} == {"data": 0.5}
+    assert jax.jit(ac.probe)(x).todense()[7, 8] == 0.5

@@ -125,8 +125,31 @@ def test_inside_functional_transforms(torch):
     seen = []
     torch.func.grad(lambda x: seen.append(ac.stats(x.log())) or x.sum())(torch.tensor([1.0, -1]))
     assert seen[0].first_bad == (1,)
-    with pytest.raises(ValueError, match="cannot give the values"):
-        torch.func.vmap(ac.check)(torch.ones(2, 2))
+    probed = torch.func.vmap(torch.func.grad(lambda x: ac.probe(x.exp(), "h").log().sum()))
+    assert probed(torch.zeros(2, 2)).tolist() == [[1, 1], [1, 1]]
+    with pytest.raises(ac.NonFiniteError, match=r"first at \[1, 0\]"):
+        probed(torch.tensor([[0, 0], [NAN, 0]]))
+
+
+def test_the_packed_weights_of_a_quantized_module(torch):
+    from torch.ao.quantization import quantize_dynamic
+
+    model = quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)), dtype=torch.qint8)
+    model[0].set_weight_bias(model[0].weight(), torch.tensor([0, NAN]))
+    assert {path: s.ok for path, s in ac.stats(model).leaves.items()} == {
+        "0.weight": True,
+        "0.bias": False,
+    }
+
+
+def test_an_optimizers_state_has_stable_paths(torch):
+    w = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([w], momentum=0.9)
+    w.sum().backward()
+    optimizer.step()
+    assert list(ac.stats(optimizer.state).leaves) == ["0.momentum_buffer"]
+    with pytest.raises(TypeError, match=r"pass its \.state_dict\(\)"):
+        ac.stats(optimizer)
 
 
 def test_dlpack_carries_bfloat16_and_float8(torch):

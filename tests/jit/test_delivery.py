@@ -1,5 +1,6 @@
 """How a failure, an option and a step cross the boundary of compiled code."""
 
+import asyncio
 import math
 import socket
 import threading
@@ -178,3 +179,45 @@ def test_each_process_of_a_jax_job_has_its_own_file(tmp_path):
             )
         )
     assert sorted(p.name for p in tmp_path.iterdir()) == ["worker_cpu.rank0", "worker_cpu.rank1"]
+
+
+def test_blocks_of_tasks_that_end_out_of_order_leave_nothing_behind(jax, f):
+    async def job():
+        with ac.options(allow="-inf"):
+            await asyncio.sleep(0.01)
+
+    async def main():
+        with ac.options(level="off"):
+            task = asyncio.create_task(job())
+            await asyncio.sleep(0)
+        await task
+
+    asyncio.run(main())
+    with pytest.raises(jax.errors.JaxRuntimeError, match=MESSAGE):
+        f(BAD).block_until_ready()
+
+
+def test_flush_waits_for_what_another_thread_launched(jax):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "i"), jax.P("i"))
+    big = jax.device_put(np.ones((1600, 1600), np.float32), sharding)
+    slow = jax.jit(lambda m: ac.probe(jax.numpy.log(-(m @ m @ m)), "late"))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(slow, big).result()
+    with pytest.raises(ac.NonFiniteError, match="tensor=late"):
+        ac.flush()
+
+
+def test_a_forked_child_that_never_saw_the_failure_exits_non_zero():
+    done = run_python("""
+        import multiprocessing
+        def work():
+            import arraycheck as ac, jax, numpy as np
+            sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "i"), jax.P("i"))
+            jax.jit(ac.probe)(jax.device_put(np.full(4, np.nan), sharding))
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+        print(child.exitcode)
+    """)
+    assert done.stdout == "1\n"
+    assert "never raised" in done.stderr

@@ -243,3 +243,43 @@ def test_a_sharded_array_is_never_gathered(jax, spec):
     compiled = jax.jit(lambda x: ac.check(x, allow=("nan", "+inf"))).lower(array).compile()
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
     oracle.assert_matches(compiled(array), x)
+
+
+def test_arithmetic_on_the_pytree_is_refused_and_never_reads_as_sound(jax):
+    bad, good = (jax.jit(ac.stats)(np.float32([1, value])) for value in (NAN, 4))
+    for mix in (lambda a, b: (a + b) / 2, lambda a, b: (a + b) // 2, lambda a, b: a + b):
+        with pytest.raises(ValueError, match="have been changed"):
+            _ = jax.tree.map(mix, bad, good).ok
+    stacked = jax.tree.map(lambda *lanes: jax.numpy.stack(lanes), bad, good)
+    assert stacked.ok.tolist() == [False, True]
+    with pytest.raises(TypeError, match="is not an array"):
+        ac.check(bad)
+
+
+def test_an_array_that_is_closed_over_is_checked_at_each_run(jax, tmp_path):
+    constant = jax.numpy.array([NAN])
+    ac.configure(level="report", output_dir=tmp_path, steps=(1, 3))
+    f = jax.jit(lambda: ac.check(ac.probe(constant, "probed"), level="off"))
+    for _ in range(4):
+        assert f().num_nan == 1
+        ac.step()
+    assert [r.step for r in ac.read_log(tmp_path)] == [1, 2]
+
+
+def test_statistics_as_a_carry(jax):
+    def last(rows):
+        return jax.lax.scan(lambda _, row: (ac.stats(row), None), ac.stats(rows[0]), rows)[0]
+
+    assert jax.jit(last)(GOOD).max == GOOD[-1].max()
+
+
+def test_a_probed_linear_function_transposes(jax):
+    x = jax.numpy.ones(2)
+    assert jax.linear_transpose(lambda x: ac.probe(2 * x), x)(x)[0].tolist() == [2, 2]
+
+
+def test_strict_promotion_and_references(jax):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        f = jax.jit(lambda x: (s := ac.check(jax.new_ref(x), allow="nan"), s.num_nan, s.mean))
+        s, count, mean = f(np.float16([[1, NAN, 3]]))
+    assert (s.num_nan, count, mean) == (1, 1, 2)

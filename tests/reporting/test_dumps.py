@@ -191,6 +191,7 @@ class Explosive:
         ),
         ("x.npy", npy_bytes(np.ones(9))[:-1], {}, "truncated: .* takes 72 bytes, and it has 71"),
         ("x.npy", npy_bytes(np.ones(9))[:20], {}, "header is damaged"),
+        ("x.npz", b"PK\3\4", {"dtype": float}, "not one of the formats"),
         ("x.npy", b"", {}, "header is damaged"),
         ("x.npy", npy_bytes(np.ones(9)), {"shape": (3, 3)}, r"holds float64\[9\], not"),
         ("x.npy", npy_bytes(np.array([Explosive()])), {}, "nothing is ever unpickled"),

@@ -105,6 +105,7 @@ def test_lines_are_seen_with_no_logging_set_up_and_once_with_it():
         import logging, sys, arraycheck as ac
         if sys.argv[1:]:
             logging.basicConfig(format="%(name)s %(levelname)s %(message)s")
+        logging.getLogger().addHandler(logging.NullHandler())
         ac.check([1.0], level="all")
         ac.check([float("nan")], level="report")
     """

@@ -163,6 +163,7 @@ def test_the_step_window(steps, on):
         ({"steps": 5}, ValueError, "steps must be a range, a pair"),
         ({"steps": "15"}, ValueError, "steps must be a range, a pair"),
         ({"steps": (3, 3)}, ValueError, "steps holds no step"),
+        ({"steps": (-5, -1)}, ValueError, "steps holds no step"),
         ({"allow": "zero"}, ValueError, "^allow takes any of"),
         ({"output_dir": 3}, TypeError, "output_dir must be a path"),
         ({"max_dumps": -1}, ValueError, "max_dumps must be a whole number"),
@@ -192,3 +193,13 @@ def test_probe_checks_the_value_and_returns_it():
         ac.probe(x, "x")
     with ac.options(level="off"):
         assert ac.probe(x) is x
+
+
+def test_at_off_a_probe_does_not_even_look():
+    with ac.options(level="off"):
+        assert ac.probe(None) is None
+
+
+def test_an_empty_list_overrules_the_allow_option():
+    with ac.options(allow="nan"), pytest.raises(ac.NonFiniteError):
+        ac.check([NAN], allow=[])

@@ -28,7 +28,7 @@ def run(request, torch):
 
 def loss(x):
     ac.probe(x.log1p(), "unused")
-    tree = ac.probe({"h": [x * 2]}, "t")
+    tree = ac.probe({"h": [x * 2], "n": 3, "lr": 0.1}, "t")
     return tree["h"][0].sqrt().sum()
 
 
@@ -68,7 +68,34 @@ def test_an_in_place_write_after_the_probe_hides_no_gradient(torch, run, shape, 
     f = run(lambda x: ac.probe(layer(x), "h").mul_(math.inf).sum())
     with ac.options(level="report", output_dir=tmp_path):
         f(torch.ones(shape)).backward()
-    assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("h", "backward")]
+    assert [(r.name, r.phase, r.shape) for r in ac.read_log(tmp_path)] == [("h", "backward", shape)]
+
+
+def test_a_probe_of_a_slice_is_not_blamed_for_the_rest(torch):
+    x = torch.tensor([0.0, 1.0], requires_grad=True)
+    h = x * 1
+    ac.probe(h[1:], "tail")
+    h[:1].sqrt().sum().backward()
+    assert x.grad[0] == math.inf
+
+
+def test_a_second_probe_of_a_module_does_not_replace_the_first(torch):
+    model = torch.nn.Linear(1, 1)
+    ac.probe(model, "strict")
+    ac.probe(model, "lenient", allow="inf")
+    with pytest.raises(ac.NonFiniteError, match=r"strict\.weight"):
+        model(torch.tensor([math.inf])).backward()
+
+
+def test_an_exported_program_keeps_its_probe(torch):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return ac.probe(x.log(), "y") + 1
+
+    exported = torch.export.export(Model(), (torch.ones(2),)).module()
+    assert exported(torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(ac.NonFiniteError, match="tensor=y"):
+        exported(-torch.ones(2))
 
 
 def test_a_module_has_its_next_gradients_checked(torch, tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 from ..core.blocks import Index
 from ..core.partial import Partial, merge
 from ..core.parts import Deferred, complete
+from ..core.refusals import UnreadableError
 from ..core.stats import Description
 from . import registry
 from .base import Adapter, Blocks, Source
@@ -39,7 +40,11 @@ class DaskAdapter(Adapter):
             x = x.copy().compute_chunk_sizes()
 
         def fetch(index: Index) -> Any:
-            shape, fetch_computed = registry.blocks_of(x[index].compute())
+            block = x[index].compute()
+            if block.dtype != x.dtype:
+                msg = f"a Dask array that says it is {x.dtype} has chunks of {block.dtype}"
+                raise UnreadableError(msg)
+            shape, fetch_computed = registry.blocks_of(block)
             return fetch_computed(tuple(slice(0, extent) for extent in shape))
 
         return tuple(map(int, x.shape)), fetch

@@ -21,6 +21,7 @@ from .base import Adapter, Blocks, Source, host_blocks
 # Elements converted at a time, where an array cannot be read in place.
 CONVERSION_BLOCK = 1 << 20
 
+_FUNCTIONS = (np.ufunc, type(np.sum))
 _NOT_NUMBERS = {
     "U": "strings",
     "T": "strings",
@@ -51,10 +52,10 @@ class NumPyAdapter(Adapter):
     EXACT_TYPES = (np.ndarray, np.memmap, np.float64, np.float32)
 
     def handles(self, cls: type) -> bool:
-        return issubclass(cls, (np.ndarray, np.generic, np.ufunc))
+        return issubclass(cls, (np.ndarray, np.generic, *_FUNCTIONS))
 
     def _children(self, x: Any) -> Children | None:
-        if isinstance(x, np.ufunc) or x.dtype.names == ("float0",):  # JAX's gradient of an int
+        if isinstance(x, _FUNCTIONS) or x.dtype.names == ("float0",):  # JAX's gradient of an int
             return ()
         return [(field, x[field]) for field in x.dtype.names] if x.dtype.names else None
 

@@ -72,6 +72,8 @@ def open_array(x: Any) -> Source:
     problem = f"{type_name(type(x))} is not an array, a number or a container of them"
     if isinstance(x, Iterator):
         problem += "; pass list(...) or dict(...) of it, since reading it would use it up"
+    elif hasattr(type(x), "state_dict"):
+        problem += "; pass its .state_dict()"
     raise UnsupportedError(problem)
 
 

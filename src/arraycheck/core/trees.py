@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-import inspect
+import numbers
+import types
 from collections import UserString
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
-from types import SimpleNamespace
 from typing import Any
 
 from .display import printable
@@ -13,6 +13,12 @@ from .display import printable
 MAX_DEPTH = 100
 
 Children = Iterable[tuple[object, Any]]
+
+_FUNCTIONS = (
+    *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
+    *(types.MethodDescriptorType, types.MethodWrapperType, types.WrapperDescriptorType),
+    type(functools.cache(len)),
+)
 
 
 def is_text(x: object) -> bool:
@@ -25,9 +31,8 @@ def holds_nothing(x: object) -> bool:
 
     Being callable is not enough: a model is callable, and holds its weights.
     """
-    if x is None or is_text(x) or isinstance(x, type):
-        return True
-    return callable(x) and inspect.isroutine(inspect.unwrap(x))
+    compiled = type(x).__name__ == "cython_function_or_method"  # a class of its own per release
+    return x is None or is_text(x) or isinstance(x, _FUNCTIONS) or compiled
 
 
 def children_of(x: Any) -> Children | None:
@@ -42,7 +47,7 @@ def children_of(x: Any) -> Children | None:
         return [(n, getattr(x, n, None)) for n in dict.fromkeys(names) if not n.startswith("__")]
     if isinstance(x, (Sequence, ValuesView)) and not is_text(x):
         return enumerate(x)
-    if isinstance(x, SimpleNamespace):
+    if isinstance(x, types.SimpleNamespace):
         return vars(x).items()
     if isinstance(x, functools.partial):
         return [("args", x.args), ("keywords", x.keywords)]
@@ -64,14 +69,16 @@ def walk(
     """
     taken: dict[str, int] = {}
     # Each entry keeps its node alive, so that no id on the way down is reused.
-    stack = [("", root, iter(children))]
+    stack = [("", root, enumerate(children))]
     while stack:
         prefix, _, remaining = stack[-1]
         entry = next(remaining, None)
         if entry is None:
             stack.pop()
             continue
-        key, node = entry
+        position, (key, node) = entry
+        if hasattr(key, "shape") and not isinstance(key, (str, numbers.Number)):
+            key = position  # an optimizer keys its state by tensors, whose text is their values
         path = f"{prefix}.{key}" if len(stack) > 1 else str(key)
         below = expand(node)
         if below is None:
@@ -84,7 +91,7 @@ def walk(
             msg = f"cannot check '{start}...': the tree nests deeper than {MAX_DEPTH} levels"
             raise ValueError(msg)
         else:
-            stack.append((path, node, iter(below)))
+            stack.append((path, node, enumerate(below)))
 
 
 def _unique(path: str, taken: dict[str, int]) -> str:

@@ -1,5 +1,6 @@
 """`dump` and `load`."""
 
+import errno
 import math
 import operator
 import os
@@ -17,6 +18,7 @@ from .atomic import new_file
 from .tensors import Tensor, little_endian, read_array, tensor_of
 
 _SUFFIXES = (".safetensors", ".npy", ".bin")
+_OTHER_FORMATS = (".npz", ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".hdf5", ".nc", ".zip", ".gz")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -45,6 +47,8 @@ def dump(x: Any, path: str | os.PathLike[str]) -> None:
     if suffix not in _SUFFIXES:
         msg = f"cannot dump to {path}: the name must end in {', '.join(_SUFFIXES)}"
         raise ValueError(msg)
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     is_tree, leaves = leaves_of(x, None)
     if is_tree and suffix != ".safetensors":
         msg = f"cannot dump a tree to {path}: a {suffix} file holds one array; use .safetensors"
@@ -112,6 +116,9 @@ def load(
                 msg = "it is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
                 raise ValueError(msg)
             file.seek(0)
+            if suffix in _OTHER_FORMATS:
+                msg = f"{suffix} is not one of the formats that load reads: {', '.join(_SUFFIXES)}"
+                raise ValueError(msg)
             if suffix == ".safetensors":
                 loaded = safetensors.read(file, size)
             elif suffix == ".npy":
@@ -126,7 +133,7 @@ def load(
 
 
 def _dtype(given: Any) -> DType:
-    name = name_of(given)
+    name = name_of(np.dtype(given) if given is float or given is int else given)
     if isinstance(given, np.dtype) and not given.isnative:
         msg = f"dtype {given} has a byte order of its own, but raw files are little-endian"
         raise ValueError(msg)

@@ -33,7 +33,9 @@ class Tensor(NamedTuple):
         size, part = self.dtype.itemsize, self.dtype.part_bytes
         for index in blocks(self.shape, _BLOCK_BYTES // size) if self.nbytes else ():
             block = self.fetch(index)
-            if block.shape != shape_of(index) or block.itemsize != size:
+            # Integers and untyped bytes may stand in for any dtype; floats only for their own.
+            other = block.dtype.kind == "f" and block.dtype.name != self.dtype.name
+            if other or block.shape != shape_of(index) or block.itemsize != size:
                 msg = f"a block came as {block.dtype}{list(block.shape)}, not as {self.dtype.name}"
                 raise ValueError(msg)
             data = np.ascontiguousarray(block.view(f"V{size}")).reshape(-1).view(np.uint8)

@@ -97,7 +97,7 @@ def probe(x: T, name: str | None = None, *, grad: bool = True, allow: Allow = ()
     """Return `x`, after checking it and arranging for its gradient to be checked.
 
     It changes no value and no gradient. The gradient is checked in JAX and PyTorch, in compiled
-    code too; in other libraries, only the value. At level ``"off"`` it does nothing at all.
+    code too; in other libraries, only the value. At level ``"off"`` it computes nothing.
 
     Parameters
     ----------
@@ -119,7 +119,7 @@ def probe(x: T, name: str | None = None, *, grad: bool = True, allow: Allow = ()
     if name is not None and not isinstance(name, str):
         msg = f"name must be a string, not {name!r}"
         raise TypeError(msg)
-    if compiler := tracing_caller():
+    if compiler := tracing_caller(exporting=True):
         return cast(T, compiler.probe(x, name, grad, allow))
     from .probing import probe_now
 
@@ -129,8 +129,9 @@ def probe(x: T, name: str | None = None, *, grad: bool = True, allow: Allow = ()
 def step(to: int | None = None) -> int:
     """Advance the step counter, which starts at 0, and return it.
 
-    Log lines carry the step, and the `steps` option refers to it. It first does what `flush`
-    does, so that checks in compiled code are counted in the step that launched them.
+    Log lines carry the step, and the `steps` option refers to it. It first waits for this
+    thread's checks in compiled code, so that they count in the step that launched them, and
+    raises as `flush` does.
 
     Parameters
     ----------
@@ -138,18 +139,18 @@ def step(to: int | None = None) -> int:
         Set the counter to this instead, as when resuming from a checkpoint.
     """
     try:
-        flush()
+        pending.deliver()
     finally:
         number = site.advance(to)
     return number
 
 
 def flush() -> None:
-    """Wait for every check that this thread has launched in compiled code, and for its writes.
+    """Wait for every outstanding check in compiled code, and for its writes.
 
     Raises
     ------
     NonFiniteError
         If one of them failed at level ``"abort"`` and has not been raised.
     """
-    pending.deliver()
+    pending.deliver(every_thread=True)

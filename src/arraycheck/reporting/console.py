@@ -30,11 +30,20 @@ _tallies: dict[tuple[Site, Hashable], _Tally] = {}
 
 def say(level: int, message: str) -> None:
     """Log a message, on standard error if the program has set up no logging."""
-    if _logger.hasHandlers():
+    if _has_real_handler(_logger):
         _logger.log(level, "%s", message)
     elif _logger.isEnabledFor(level) and sys.stderr is not None:
         sys.stderr.write(f"{message}\n")
         sys.stderr.flush()
+
+
+def _has_real_handler(logger: logging.Logger) -> bool:
+    """Whether the program has set up logging. A library's `NullHandler` on the root is not that."""
+    if logger.handlers and logger.parent is not None:
+        return True
+    if logger.parent is None:
+        return any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers)
+    return logger.propagate and _has_real_handler(logger.parent)
 
 
 def say_sparingly(level: int, message: str, site: Site, name: Hashable, setup: Hashable) -> None:

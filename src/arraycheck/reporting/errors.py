@@ -1,6 +1,6 @@
 """The error that a failed check raises, and its message."""
 
-from typing import Any
+from typing import Any, cast
 
 from ..core import display
 from ..core.stats import Stats
@@ -15,14 +15,15 @@ class NonFiniteError(FloatingPointError):
     Attributes
     ----------
     stats
-        The statistics of the array or tree. The error keeps no other copy of the data.
+        The statistics of the array or tree. The error keeps no other copy of the data. None if
+        the error was rebuilt from its message alone, as a PyTorch DataLoader does.
     """
 
     __module__ = "arraycheck"
 
-    def __init__(self, message: str, stats: Stats) -> None:
+    def __init__(self, message: str, stats: Stats | None = None) -> None:
         super().__init__(message)
-        self.stats = stats
+        self.stats = cast(Stats, stats)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.args[0], self.stats), self.__dict__
@@ -49,9 +50,9 @@ def describe_failure(
         more = "; print the error's .stats for the rest" if len(offenders) > _MAX_LEAVES else ""
         lines.append(f"  {len(offenders):,} of {total} failed{more}")
         lines += [f"  {note}" for note in display.skipped(checked)]
-    what = "this is the gradient (backward pass) of the value" if site.phase == "backward" else ""
-    where = f"checked at {site.filename}:{site.lineno}" if site.filename else what and "probed"
-    context = ", ".join(filter(None, [f"{what} {where}".strip(), f"step {step}" * bool(step)]))
+    facts = ["in the gradient (backward pass)"] if site.phase == "backward" else []
+    facts += [f"checked at {site.filename}:{site.lineno}"] if site.filename else []
+    context = ", ".join(facts + [f"step {step}"] * bool(step))
     lines += [f"  {display.printable(note)}" for note in (context, *notes) if note]
     if not (first.num_nan or first.num_posinf):
         lines.append("  If the -Inf is a deliberate mask, pass allow='-inf'.")

@@ -33,6 +33,9 @@ def read_log(path: StrPath) -> list[Record]:
     """
     path = Path(path)
     files = [path]
+    if not path.exists():
+        msg = f"{path} does not exist; a run that had nothing to log makes no log"
+        raise FileNotFoundError(msg)
     if path.is_dir():
         files = sorted((f for f in path.glob(f"{PREFIX}*") if f.is_file()), key=_natural_order)
         if not files:

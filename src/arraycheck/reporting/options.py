@@ -99,8 +99,8 @@ def _steps(value: Any) -> range:
     except (TypeError, ValueError):
         msg = f"must be a range, a pair (start, stop) or 'start:stop', not {value!r}"
         raise ValueError(msg) from None
-    if not window:
-        msg = f"holds no step, so nothing would be checked: {value!r} leaves its stop out"
+    if not window or max(window[0], window[-1]) < 0:
+        msg = f"holds no step: {value!r}. Steps start at 0, and the stop is left out"
         raise ValueError(msg)
     return window
 
@@ -137,6 +137,19 @@ _configured: Layer = ()
 _scoped: contextvars.ContextVar[Layer] = contextvars.ContextVar("arraycheck.options", default=())
 _configuring = threading.Lock()
 _listeners: list[Callable[[Layer, Layer], None]] = []
+
+
+class _Thread(threading.local):
+    """The `options` blocks that are open on a thread. Those of its tasks end in any order."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, Layer] = {}
+
+    def layer(self) -> Layer:
+        return next(reversed(self.blocks.values()), ())
+
+
+_thread = _Thread()
 
 
 def _parse(name: str, value: Any, shown_as: str) -> Any:
@@ -206,24 +219,32 @@ def options(**settings: Unpack[Settings]) -> Iterator[None]:
     ...     ac.check([0.0, float("-inf")]).num_neginf
     1
     """
-    token = _scoped.set(_updated(_scoped.get(), settings))
+    block = [_updated(_scoped.get(), settings)]  # a list, to have an identity of its own
+    token, blocks = _scoped.set(block[0]), _thread.blocks
+    blocks[id(block)] = block[0]
     try:
         _notify()
         yield
     finally:
-        _scoped.reset(token)
+        del blocks[id(block)]
         _notify()
+        _scoped.reset(token)
 
 
 def listen(listener: Callable[[Layer, Layer], None]) -> None:
-    """Call `listener` with the configured and scoped layers, now and wherever they change."""
+    """Call `listener` with the process's and the thread's layer, now and wherever they change."""
     _listeners.append(listener)
-    listener(_configured, _scoped.get())
+    listener(_configured, _thread.layer())
 
 
 def _notify() -> None:
     for listener in _listeners:
-        listener(_configured, _scoped.get())
+        listener(_configured, _thread.layer())
+
+
+def is_off() -> bool:
+    """Whether the level is ``"off"``, both here and for a compiler that goes by the thread."""
+    return resolve().level == resolve(layers=_configured + _thread.layer()).level == "off"
 
 
 def resolve(level: Level | None = None, allow: Allow = (), layers: Layer | None = None) -> Options:
@@ -232,8 +253,8 @@ def resolve(level: Level | None = None, allow: Allow = (), layers: Layer | None 
     found = _combine(environment, _configured + _scoped.get() if layers is None else layers)
     if level is not None:
         found = found._replace(level=_parse("level", level, "level"))
-    if allowed := parse_allow(allow):
-        found = found._replace(allow=allowed)
+    if type(allow) is not tuple or allow:  # only the default, (), leaves it to the option
+        found = found._replace(allow=parse_allow(allow))
     return found
 
 

@@ -9,20 +9,21 @@ from typing import Any
 from ..adapters import registry
 from ..core import trees
 from ..core.refusals import type_name
-from ..measuring import leaves_of, open_leaves
+from ..measuring import open_leaves
 from . import pending
 from .allow import Allow
 from .check import act, check_traced
-from .options import resolve
+from .options import is_off, resolve
 from .site import Site, current_step
 
 
 def probe_now(x: Any, name: str | None, grad: bool, allow: Allow, where: Site) -> Any:
     """Do what `probe` says."""
-    is_tree, found = leaves_of(x, name)
-    leaves = list(found)
-    if registry.tracing_adapter(leaf for _, leaf in leaves):
-        options = check_traced(open_leaves(x, name, skip_unknown=None), x, where, None, allow)
+    if is_off():
+        return x
+    opened = open_leaves(x, name, skip_unknown=None)
+    if opened.tracer():
+        options = check_traced(opened, x, where, None, allow)
         if options.level == "off":
             return x
     else:
@@ -30,12 +31,12 @@ def probe_now(x: Any, name: str | None, grad: bool, allow: Allow, where: Site) -
         if not options.covers(current_step()):
             return x
         pending.deliver()
-        act(open_leaves(x, name, skip_unknown=None).measure(), x, where, options)
+        act(opened.measure(), x, where, options)
     if not grad:
         return x
 
     backward = where._replace(phase="backward")
-    paths = iter(path for path, _ in leaves)
+    paths = iter(opened.sources)
 
     def tap(leaf: Any, replaceable: bool) -> Any:
         adapter = registry.adapter_for(leaf)
@@ -43,7 +44,7 @@ def probe_now(x: Any, name: str | None, grad: bool, allow: Allow, where: Site) -
         full_name = trees.join(name, next(paths)) or None
         return adapter._tap(leaf, full_name, backward, options, replaceable=replaceable)
 
-    return _mapped(x, tap) if is_tree else tap(x, True)
+    return _mapped(x, tap) if opened.is_tree else tap(x, True)
 
 
 def _mapped(node: Any, tap: Callable[[Any, bool], Any], replaceable: bool = True) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from ...core.dtypes import DType
 from ...core.partial import Partial
 from ...core.parts import Part, then
 from ...core.refusals import UnreadableError
-from ...core.stats import Description
+from ...core.stats import Description, Stats
 from ...core.trees import Children
 from ...kernels import cuda
 from .. import dlpack
@@ -26,6 +27,8 @@ from .reduction import real_bits
 if TYPE_CHECKING:
     from ...core.reduction import Means
 
+_FUNCTIONS = (jnp.ufunc, jax.custom_jvp, jax.custom_vjp, type(jax.jit(abs)))
+
 
 class ArraysAdapter(Adapter):
     """Each shard is read on its own device, once however often it is replicated."""
@@ -33,7 +36,7 @@ class ArraysAdapter(Adapter):
     name = "jax"
 
     def handles(self, cls: type) -> bool:
-        return issubclass(cls, (jax.Array, jax.core.Tracer, jnp.ufunc))
+        return issubclass(cls, (jax.Array, jax.core.Tracer, *_FUNCTIONS))
 
     def dtype(self, x: Any) -> str:
         return dtype_of(x.dtype).name
@@ -56,11 +59,15 @@ class ArraysAdapter(Adapter):
         return real_bits(x, dtype)
 
     def _children(self, x: Any) -> Children | None:
-        return () if isinstance(x, jnp.ufunc) or holds_no_numbers(x) else None
+        return () if isinstance(x, _FUNCTIONS) or holds_no_numbers(x) else None
 
     def _registered_children(self, x: Any) -> Children | None:
-        level = one_level(x)
-        return None if level is None else [(_key_name(path[0]), child) for path, child in level[0]]
+        if (level := one_level(x)) is None:
+            return None
+        sparse = sys.modules.get("jax.experimental.sparse")
+        if sparse and isinstance(x, sparse.JAXSparse):
+            return [("data", x.data)]  # its first child; the others are indices
+        return [(_key_name(path[0]), child) for path, child in level[0]]
 
     def _rank(self) -> int | None:
         several = jax.distributed.is_initialized() and jax.process_count() > 1
@@ -118,11 +125,6 @@ class ArraysAdapter(Adapter):
             return None
         return cuda.GpuMemory(buffer, device, None, kind == dlpack.ROCM)
 
-    def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
-        # A concrete array has values even while some function is being traced.
-        with jax.ensure_compile_time_eval():
-            return list(super()._read_on_device(x, dtype, wanted))
-
     def _means(self) -> "Means":
         return super()._means()._replace(summarize=_compiled_summary())
 
@@ -137,7 +139,12 @@ def device_name(device: Any) -> str:
 
 def one_level(x: Any) -> tuple[list[tuple[Any, Any]], Any] | None:
     """Flatten a registered pytree node as far as its children, or return None if it is none."""
-    if x is None or type(x) is list or not jax.tree_util.is_tree_node(type(x)):
+    if (
+        x is None
+        or type(x) is list
+        or isinstance(x, Stats)
+        or not jax.tree_util.is_tree_node(type(x))
+    ):
         return None
     if isinstance(x, (dict, tuple)) and not _has_own_flattening(x):
         return None  # JAX would sort the keys, and not every two keys compare

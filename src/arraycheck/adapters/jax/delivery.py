@@ -5,10 +5,13 @@ it must not: the others would wait at their next collective until the runtime ab
 A failure that is not sure to have reached the user is held for the next check, step or flush.
 """
 
+import collections
+import contextlib
 import logging
 import sys
 import time
 from types import FrameType
+from typing import NamedTuple
 
 import jax
 
@@ -16,7 +19,14 @@ from ...reporting import console, pending
 from ...reporting.errors import NonFiniteError
 
 _MARK = "There are NAN or INF"
-_raised_and_held = False
+_raised_and_held: collections.deque[str] = collections.deque(maxlen=100)
+
+
+class Program(NamedTuple):
+    """What is known of the compiled program that a check is in."""
+
+    on_one_device: bool
+    compiled_by: int  # a thread
 
 
 def expect() -> None:
@@ -24,55 +34,69 @@ def expect() -> None:
     pending.expect(_wait)
 
 
-def fail(error: NonFiniteError, *, alone: bool) -> None:
-    """Deal with a failure in a callback. `alone` says that the program has one device."""
-    global _raised_and_held
-    if not alone:
+def fail(error: NonFiniteError, program: Program) -> None:
+    """Deal with a failure in a callback."""
+    if not program.on_one_device:
         if pending.hold(error):
             when = "raised at the next arraycheck.check, step or flush"
             console.say(logging.ERROR, f"{error}\n  on several devices, this is {when}")
         return
-    if not _caller_is_waiting():
-        _raised_and_held = True
+    if not _caller_is_waiting(program.compiled_by):
+        _raised_and_held.append(str(error))
         pending.hold(error)
     raise error
 
 
-def _caller_is_waiting() -> bool:
+def _caller_is_waiting(thread: int) -> bool:
     """Whether the call that launched this program has not returned, and so will raise.
 
-    JAX does not say, so this looks for a thread that stays in its dispatch. Should JAX move that
-    code, the answer is no, and a failure is raised twice rather than never.
+    JAX does not say, so this looks for its dispatch: below this callback, or staying at the top
+    of the thread that compiled the program. Should JAX move that code, the answer is no, and a
+    failure is raised twice rather than never.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if _is_dispatch(frame):
             return True
         frame = frame.f_back
-    waiting = [frame for frame in sys._current_frames().values() if _is_dispatch(frame)]
-    if waiting:
-        time.sleep(0.02)  # a call that only queues its program is gone by then
-    return any(frame in sys._current_frames().values() for frame in waiting)
+    frame = sys._current_frames().get(thread)
+    if frame is None or not _is_dispatch(frame):
+        return False
+    time.sleep(0.02)  # a call that only queues its program is gone by then
+    return sys._current_frames().get(thread) is frame
 
 
 def _is_dispatch(frame: FrameType) -> bool:
     return frame.f_code.co_qualname == "ExecuteReplicated.__call__"
 
 
-def _wait() -> None:
-    global _raised_and_held
+def _wait(every_thread: bool) -> None:
     try:
         jax.effects_barrier()
     except jax.errors.JaxRuntimeError as error:
         if _MARK not in str(error):
             raise
         # JAX would raise it at every barrier, until another callback has run on that device.
-        with jax.ensure_compile_time_eval(), jax.set_mesh(None):
-            for device in jax.local_devices():
-                _succeed(jax.device_put(0, device))
-        if not _raised_and_held:
+        _pass_each_device()
+        if not any(message in str(error) for message in tuple(_raised_and_held)):
             raise
-    _raised_and_held = False
+    else:
+        if every_thread:  # the barrier knows only this one's programs
+            for array in jax.live_arrays():
+                with contextlib.suppress(RuntimeError):  # failed or deleted, but not running
+                    array.block_until_ready()
+            _pass_each_device()
+
+
+def _pass_each_device() -> None:
+    """Run a callback on each device, after whatever is queued there."""
+    with jax.ensure_compile_time_eval(), jax.set_mesh(None):
+        devices = jax.local_devices()
+        for device in devices:
+            _succeed(jax.device_put(0, device))
+        if len(devices) > 1:  # programs on several devices have a queue of their own
+            _succeed(jax.device_put(0, jax.NamedSharding(jax.sharding.Mesh(devices, "d"), jax.P())))
+    jax.effects_barrier()
 
 
 _succeed = jax.jit(lambda x: jax.debug.callback(lambda _: None, x))

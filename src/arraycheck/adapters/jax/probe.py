@@ -1,4 +1,4 @@
-"""Checks inside compiled code: two primitives, so that every transformation treats them right.
+"""Checks inside compiled code: primitives, so that every transformation treats them right.
 
 A bare debug callback would fire for each lane under `vmap`, whatever gate stood before it, and
 twice under `remat`; a `custom_vjp` would break `jvp`.
@@ -6,6 +6,8 @@ twice under `remat`; a `custom_vjp` would break `jvp`.
 
 import functools
 import math
+import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +27,7 @@ from ...reporting.site import Site
 from ..numpy import dtype_of
 from . import delivery
 from .arrays import device_name
-from .reduction import holds, read
+from .reduction import holds, read, standard_promotion
 
 _KINDS = frozenset({"nan", "+inf", "-inf"})
 
@@ -86,15 +88,18 @@ def _check_all_lanes(arrays: Any, axes: Any, *, check: Check) -> tuple[Any, Any]
 
 def _lower_check(ctx: Any, *arrays: Any, check: Check) -> Any:
     placement = ctx.module_context.axis_context
-    alone = getattr(placement, "num_devices", None) == 1
+    program = delivery.Program(getattr(placement, "num_devices", None) == 1, threading.get_ident())
     # The compiler is not told which device the program will run on: name this process's first.
     device = device_name(jax.local_devices(backend=ctx.module_context.platforms[0])[0])
     delivery.expect()
-    staged = functools.partial(_gate_and_callback, check, device, alone)
-    return mlir.lower_fun(staged, multiple_results=True)(ctx, *arrays)
+    staged = functools.partial(_gate_and_callback, check, device, program)
+    with standard_promotion():
+        return mlir.lower_fun(staged, multiple_results=True)(ctx, *arrays)
 
 
-def _gate_and_callback(check: Check, device: str, alone: bool, *arrays: Any) -> list[Any]:
+def _gate_and_callback(
+    check: Check, device: str, program: delivery.Program, *arrays: Any
+) -> list[Any]:
     options = check.options
     kinds = _KINDS - options.allow
 
@@ -105,7 +110,7 @@ def _gate_and_callback(check: Check, device: str, alone: bool, *arrays: Any) -> 
         scalars, structure = jax.tree.flatten([read(x) for x in arrays])
         layout = ([s.dtype for s in scalars], structure, [(x.dtype, x.shape) for x in arrays])
         vector = jnp.concatenate([lax.bitcast_convert_type(s, jnp.uint32).ravel() for s in scalars])
-        on_host = functools.partial(_on_host, check, layout, device, alone)
+        on_host = functools.partial(_on_host, check, layout, device, program)
 
         def send(*dumped: Any) -> None:
             jax.debug.callback(on_host, vector, *dumped)
@@ -126,7 +131,7 @@ def _gate_and_callback(check: Check, device: str, alone: bool, *arrays: Any) -> 
 
 
 def _on_host(
-    check: Check, layout: Any, device: str, alone: bool, vector: Any, *arrays: Any
+    check: Check, layout: Any, device: str, program: delivery.Program, vector: Any, *arrays: Any
 ) -> None:
     dtypes, structure, types = layout
     data, scalars, offset = np.asarray(vector).tobytes(), [], 0
@@ -138,17 +143,26 @@ def _on_host(
         partial = reading.to_partial(dtype_of(dtype), math.prod(shape))
         leaves.append(Stats(None, Description("jax", device, dtype_of(dtype).name, shape), partial))
     if (error := check.act(leaves, [np.asarray(x) for x in arrays])) is not None:
-        delivery.fail(error, alone=alone)
+        delivery.fail(error, program)
 
 
 check_p.def_impl(_check_now)
 check_p.def_effectful_abstract_eval(lambda *_, check: ([], _callback_effects()))
 ad.primitive_jvps[check_p] = _check_primals
+# A function that is transposed never computes its values, so there is nothing to check.
+ad.primitive_transposes[check_p] = lambda _, *arrays, check: [None] * len(arrays)
 batching.primitive_batchers[check_p] = _check_all_lanes
 mlir.register_lowering(check_p, _lower_check)
 
-# The identity. Its transpose checks the cotangent.
-tap_p = Primitive("arraycheck_tap")
+
+def _identity(name: str, transpose: Callable[..., list[Any]]) -> Any:
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, **_: x)
+    primitive.def_abstract_eval(lambda x, **_: x)
+    ad.deflinear2(primitive, transpose)
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, lambda ctx, x, **_: [x])
+    return primitive
 
 
 def _check_cotangent(cotangent: Any, _: Any, *, check: Check) -> list[Any]:
@@ -157,8 +171,7 @@ def _check_cotangent(cotangent: Any, _: Any, *, check: Check) -> list[Any]:
     return [cotangent]
 
 
-tap_p.def_impl(lambda x, *, check: x)
-tap_p.def_abstract_eval(lambda x, *, check: x)
-ad.deflinear2(tap_p, _check_cotangent)
-batching.defvectorized(tap_p)
-mlir.register_lowering(tap_p, lambda ctx, x, *, check: [x])
+# Its transpose checks the cotangent.
+tap_p = _identity("arraycheck_tap", _check_cotangent)
+# Gives a tracer for a concrete array if, and only if, a function is being compiled.
+identity_p = _identity("arraycheck_identity", lambda cotangent, _: [cotangent])

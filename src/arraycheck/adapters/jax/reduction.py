@@ -1,8 +1,9 @@
 """Exact statistics of a traced array, with no 64-bit type, no large temporary and no gather."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -30,9 +31,23 @@ class Reading(NamedTuple):
     squares: Any
     exponent: Any
     first_bad: tuple[Any, ...]
+    seal: Any = None  # a checksum, so that sums or means of readings do not pass for one
+
+    def checksum(self, xp: Any) -> Any:
+        """Mix the integers, in a way that no linear change of them carries over to."""
+        mixed = xp.asarray([0x5EA1], xp.uint32)
+        for value in jax.tree.leaves((self.counts, self.low, self.high, self.exponent)):
+            mixed = (mixed ^ xp.asarray(value).astype(xp.uint32)) * xp.uint32(0x01000193)
+        return mixed[0]
 
     def to_partial(self, dtype: DType, size: int) -> Partial:
         """Interpret scalars that have reached the host."""
+        if np.asarray(self.seal).dtype != np.uint32 or self.seal != self.checksum(np):
+            msg = (
+                "the scalars inside this Stats have been changed, as by a sum or mean over its "
+                "pytree; compute with its fields instead, such as s.num_nan"
+            )
+            raise ValueError(msg)
         bad, posinf, neginf, zero, subnormal = (
             sum(int(word) * _WORD**i for i, word in enumerate(words)) for words in self.counts
         )
@@ -73,12 +88,20 @@ def power_of_two(exponent: Any, real: Any) -> Any:
     return lax.bitcast_convert_type(biased << layout.mantissa, real)
 
 
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Keep the strictness that a user has asked of their own code from applying to this."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def _on_any_sharding(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function of one array, and leave its sharding to the compiler."""
 
     @functools.partial(jax.jit, static_argnums=1)
     def compiled(x: Any, arguments: tuple[Any, ...]) -> Any:
-        return function(x, *arguments)
+        with standard_promotion():
+            return function(x, *arguments)
 
     @functools.wraps(function)
     def call(x: Any, *arguments: Any) -> Any:
@@ -139,6 +162,11 @@ def _largest_code_within(dtype: DType, magnitude: float) -> int:
 @_on_any_sharding
 def read(x: Any) -> Reading:
     """Reduce `x` in two fused passes: one for counts and extremes, one for the sums."""
+    reading = _read(x)
+    return reading._replace(seal=reading.checksum(jnp))
+
+
+def _read(x: Any) -> Reading:
     dtype, work = dtype_of(x.dtype), widest_float()
     if not x.size:
         zero = jnp.int32(0)

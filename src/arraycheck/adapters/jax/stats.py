@@ -10,7 +10,7 @@ from ...core.dtypes import DTYPES
 from ...core.partial import Partial
 from ...core.stats import Description, Stats, tree_stats
 from .fields import COUNTS, in_trace
-from .reduction import Reading
+from .reduction import Reading, standard_promotion
 
 
 def _figure(field: str) -> Any:
@@ -80,7 +80,8 @@ class TracedStats(Stats):
 
     def _figure(self, field: str) -> Any:
         if self._is_traced():
-            return in_trace(self, field)
+            with standard_promotion():
+                return in_trace(self, field)
         result = self._on_host()
         if isinstance(result, Stats):
             return getattr(result, field)

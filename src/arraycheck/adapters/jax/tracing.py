@@ -17,7 +17,7 @@ from .. import jax_options
 from ..base import Source, Tracing
 from ..numpy import dtype_of
 from .arrays import ArraysAdapter, one_level
-from .probe import Check, check_p, tap_p
+from .probe import Check, check_p, identity_p, tap_p
 from .reduction import holds, read
 from .stats import TracedStats
 
@@ -33,7 +33,12 @@ class JaxAdapter(ArraysAdapter, Tracing):
 
     def _open(self, x: Any) -> Source:
         if not self._is_traced(x):
-            return super()._open(x)
+            source = super()._open(x)
+            # While a function is being compiled, an array that it closes over is part of it.
+            if not self._is_traced(x := identity_p.bind(x)):
+                return source
+        elif isinstance(x, jax.Ref):
+            x = x[...]
         description = Description(self.name, None, dtype_of(x.dtype).name, tuple(x.shape))
         return Source(description, _no_values, traced=x)
 
@@ -67,13 +72,15 @@ class JaxAdapter(ArraysAdapter, Tracing):
     def _tap(
         self, x: Any, name: str | None, site: Site, options: Options, *, replaceable: bool
     ) -> Any:
-        if not (self._is_traced(x) and dtype_of(x.dtype).is_float):
+        if isinstance(x, jax.Ref) or not (self._is_traced(x) and dtype_of(x.dtype).is_float):
             return x
         return tap_p.bind(x, check=Check(name, None, (), site, options))
 
     def _rebuilder(self, x: Any) -> Callable[[list[Any]], Any] | None:
-        level = one_level(x)
-        return None if level is None else level[1].unflatten
+        if (level := one_level(x)) is None:
+            return None
+        pairs, structure = level
+        return lambda new: structure.unflatten([*new, *(child for _, child in pairs[len(new) :])])
 
 
 def _tracers(opened: "Opened") -> dict[str, Any]:

@@ -11,13 +11,15 @@ import torch
 from ...measuring import stats
 from ...reporting.allow import Allow
 from ...reporting.check import act
-from ...reporting.check import probe as eager_probe
 from ...reporting.options import resolve
+from ...reporting.probing import probe_now
 from ...reporting.site import Site, current_step
+
+_DEFAULT = "default"  # for an `allow` that leaves it to the option
 
 
 def _check(x: torch.Tensor, name: str, phase: str, allow: str) -> None:
-    options = resolve(None, allow.split())
+    options = resolve(None, () if allow == _DEFAULT else allow.split())
     if options.covers(current_step()):
         act(stats(x, name or None), x, Site(None, phase, None, None), options)
 
@@ -44,15 +46,18 @@ def probe(x: Any, name: str | None, grad: bool, allow: Allow) -> Any:
     prefix = f"{name}." if name else ""
     if isinstance(x, torch.Tensor):
         words = allow if isinstance(allow, str) else " ".join(allow)
+        words = _DEFAULT if isinstance(allow, tuple) and not allow else words
         _check_op(x.detach(), name or "", "forward", words)
         return _Tap.apply(x, name or "", words) if grad and x.requires_grad else x
     if type(x) is dict:
         return {key: probe(value, f"{prefix}{key}", grad, allow) for key, value in x.items()}
     if type(x) in (list, tuple):
         return type(x)(probe(value, f"{prefix}{i}", grad, allow) for i, value in enumerate(x))
-    if x is None or isinstance(x, str):
+    if isinstance(x, float):
+        probe(torch.full((), x, dtype=torch.float64, device="cpu"), name, False, allow)
+    if x is None or isinstance(x, (str, int, float)):
         return x
-    return outside(eager_probe, x, name, grad=grad, allow=allow)
+    return outside(probe_now, x, name, grad, allow, Site(None, "forward", None, None))
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

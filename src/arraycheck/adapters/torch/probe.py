@@ -1,6 +1,6 @@
 """Checking a tensor's gradient, through autograd's hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,9 +11,18 @@ from ...reporting.check import act
 from ...reporting.options import Options
 from ...reporting.site import Site
 
+# How the names of autograd's nodes for views start. The first kind keeps the elements' order.
+_RESHAPES = ("Alias", "ReshapeAlias", "Squeeze", "Unsqueeze", "ViewBackward")
 _VIEWS = (
-    *("Alias", "AsStrided", "Diagonal", "Expand", "Permute", "ReshapeAlias", "Select", "Slice"),
-    *("Squeeze", "TBackward", "Transpose", "Unfold", "Unsqueeze", "View"),
+    *_RESHAPES,
+    "Conj",
+    "Expand",
+    "Permute",
+    "Select",
+    "Slice",
+    "TBackward",
+    "Transpose",
+    "View",
 )
 
 
@@ -32,13 +41,13 @@ def tap(x: Any, name: str | None, site: Site, options: Options, *, replaceable: 
         x = x.view_as(x)  # a hook on the leaf itself would outlast the graph
         x.register_hook(check)
     else:
-        _hook_once(x, check)
+        _hook_once(x, check, (name, site, options))
     return x
 
 
 def _hook_intermediate(x: Any, check: Callable[[Any], None]) -> None:
-    """Watch `x`; and if it is a view, its base, where the gradient goes if `x` is written to."""
-    seen = False
+    """Watch `x`; and if it views all of a base, that too, where a write sends the gradient."""
+    seen, shape, size = False, x.shape, x.numel() * x.element_size()
 
     def on_view(gradient: Any) -> None:
         nonlocal seen
@@ -46,15 +55,16 @@ def _hook_intermediate(x: Any, check: Callable[[Any], None]) -> None:
         check(gradient)
 
     x.register_hook(on_view)
-    node, slot = x.grad_fn, None
+    node, slot, in_order = x.grad_fn, None, True
     while node is not None and node.name().startswith(_VIEWS):
+        in_order &= node.name().startswith(_RESHAPES)
         node, slot = node.next_functions[0]
 
     def on_base(gradients: Any) -> None:
         nonlocal seen
-        bypassed, seen = not seen, False
-        if bypassed:
-            check(gradients[slot])
+        bypassed, seen, gradient = not seen, False, gradients[slot]
+        if bypassed and gradient is not None and gradient.numel() * gradient.element_size() == size:
+            check(gradient.reshape(shape) if in_order else gradient)
 
     if slot is not None and node is not None and node.next_functions:
         node.register_prehook(on_base)
@@ -63,13 +73,16 @@ def _hook_intermediate(x: Any, check: Callable[[Any], None]) -> None:
 _waiting = torch.utils.weak.WeakIdKeyDictionary()
 
 
-def _hook_once(leaf: Any, check: Callable[[Any], None]) -> None:
-    """Watch a leaf for its next gradient, in place of any probe that is still waiting for one."""
-    if leaf in _waiting:
-        _waiting[leaf].remove()
+def _hook_once(leaf: Any, check: Callable[[Any], None], probe: Hashable) -> None:
+    """Watch a leaf for its next gradient, unless the same probe is still waiting for one."""
+    waiting = _waiting.setdefault(leaf, set())
+    if probe in waiting:
+        return
 
     def once(gradient: Any) -> None:
         handle.remove()
+        waiting.discard(probe)
         check(gradient)
 
-    handle = _waiting[leaf] = leaf.register_hook(once)
+    waiting.add(probe)
+    handle = leaf.register_hook(once)

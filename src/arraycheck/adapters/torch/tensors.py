@@ -1,8 +1,9 @@
 """PyTorch tensors and modules."""
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ...core.partial import Partial
 from ...core.parts import Part, by_blocks
 from ...core.refusals import UnreadableError, UnsupportedError, type_name
 from ...core.stats import Description
-from ...core.trees import Children
+from ...core.trees import Children, join
 from ...kernels import cpu, cuda
 from ...kernels.buffers import Buffer, as_numpy, c_strides
 from ..base import Adapter, Blocks, Source
@@ -64,9 +65,10 @@ class TorchAdapter(Adapter):
             return enumerate(x.detach().unbind()) if x.is_nested else None
         if isinstance(x, torch.Generator):
             return ()
-        return [*x.named_parameters(), *x.named_buffers()]
+        return [*x.named_parameters(), *x.named_buffers(), *_packed_weights(x)]
 
     def _open(self, x: Any) -> Source:
+        x = torch.func.debug_unwrap(x)  # under `vmap`, the whole batch
         if type(x) is not torch.Tensor and (wrapped := self._open_subclass(x)) is not None:
             return wrapped
         if x.is_meta:
@@ -119,14 +121,15 @@ class TorchAdapter(Adapter):
     def _read_on_device(self, x: Any, dtype: DType, wanted: int) -> Iterable[Part]:
         try:
             return list(super()._read_on_device(x.detach(), dtype, wanted))
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             if buffer_of(x) is not None:
                 raise
-            msg = f"PyTorch cannot give the values of this {type_name(type(x))}: {error}"
+            cause = str(error).partition("\n")[0]
+            msg = f"PyTorch cannot give the values of this {type_name(type(x))}: {cause}"
             raise UnreadableError(msg) from error
 
     def _blocks(self, x: Any) -> Blocks:
-        x = x.detach()
+        x = torch.func.debug_unwrap(x).detach()
         x = x.to_local() if hasattr(x, "device_mesh") else x
         x = x.dequantize() if x.is_quantized else x.to_dense() if x.is_mkldnn else x
         if x.layout != torch.strided:
@@ -206,6 +209,15 @@ class TorchAdapter(Adapter):
 @functools.cache
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _packed_weights(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the weights of quantized layers, which are neither parameters nor buffers."""
+    for path, layer in model.named_modules():
+        if ".quantized." in type(layer).__module__:
+            for name in ("weight", "bias", "get_weight", "get_bias"):
+                if inspect.ismethod(unpack := getattr(layer, name, None)):
+                    yield join(path, name.removeprefix("get_")), unpack()
 
 
 def _is_fake(x: Any) -> bool:
