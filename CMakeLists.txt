@@ -32,7 +32,7 @@ check_cxx_source_compiles("
   int main() { I i{}; return __builtin_convertvector(i < 0 ? i : -i, F)[0]; }"
   HAS_VECTOR_EXTENSION)
 if(NOT HAS_VECTOR_EXTENSION)
-  do_without_kernel("the compiler is not GCC 9, Clang 10 or newer")
+  do_without_kernel("the compiler lacks the vector extension of GCC and Clang")
 endif()
 
 find_package(Threads)

@@ -58,7 +58,7 @@ def test_docstring_examples():
     assert runner.failures == 0
 
 
-def _sessions():
+def _transcripts():
     """Yield the interactive examples of each page, marked with the library that they import."""
     for page in PAGES:
         text = "\n".join(re.findall(r"```pycon\n(.*?)```", page.read_text(), re.DOTALL))
@@ -69,7 +69,7 @@ def _sessions():
             )
 
 
-@pytest.mark.parametrize("text", list(_sessions()))
+@pytest.mark.parametrize("text", list(_transcripts()))
 def test_the_examples_in_the_docs(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     test = doctest.DocTestParser().get_doctest(text, {}, "docs", None, 0)

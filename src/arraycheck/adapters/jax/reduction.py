@@ -75,7 +75,10 @@ def widest_float() -> Any:
 def real_bits(x: Any, dtype: DType) -> Any:
     """Return real elements as signed integers: their bits, or if narrower than a byte, widened."""
     if dtype.bits >= 8:
-        return lax.bitcast_convert_type(x, f"int{dtype.bits}")
+        bits = lax.bitcast_convert_type(x, f"int{dtype.bits}")
+        # LLVM turns a test of a float's bits for zero back into a float comparison, which takes
+        # subnormals for zeros. A zero that it cannot see through keeps them integers.
+        return bits ^ lax.optimization_barrier(np.zeros((), bits.dtype))
     if dtype.is_float:
         x = lax.bitcast_convert_type(x, f"uint{dtype.bits}")
     return x.astype(jnp.int8)
