@@ -2,6 +2,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # Later flags win, so a -ffast-math in the user's CXXFLAGS cannot optimise the NaN tests away.
 add_compile_options(-O3 -fno-fast-math -ffp-contract=fast -Wall -Wextra -Wno-psabi)
+# At the link it would add start-up code that flushes subnormals in the whole process.
+add_link_options(-O3 -fno-fast-math -fno-unsafe-math-optimizations)
 
 set(sources layout.cpp machine.cpp module.cpp reduce.cpp)
 if(SKBUILD_SABI_COMPONENT)

@@ -1,6 +1,7 @@
 // The Python module `arraycheck.kernels._cpu`, on the stable ABI. See _cpu.pyi for its use.
 #include <Python.h>
 
+#include <cstdlib>
 #include <new>
 
 #include "machine.hpp"
@@ -133,7 +134,16 @@ PyObject* reduce_buffer(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return result;
 }
 
+PyObject* get_variable(PyObject*, PyObject* name) {
+    const char* text = PyUnicode_AsUTF8AndSize(name, nullptr);
+    if (!text) return nullptr;
+    const char* value = std::getenv(text);
+    if (!value) Py_RETURN_NONE;
+    return PyUnicode_DecodeFSDefault(value);
+}
+
 PyMethodDef methods[] = {
+    {"getenv", get_variable, METH_O, nullptr},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"plan", make_plan, METH_VARARGS, nullptr},
     {"reduce", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(reduce_buffer)),

@@ -283,3 +283,9 @@ def test_strict_promotion_and_references(jax):
         f = jax.jit(lambda x: (s := ac.check(jax.new_ref(x), allow="nan"), s.num_nan, s.mean))
         s, count, mean = f(np.float16([[1, NAN, 3]]))
     assert (s.num_nan, count, mean) == (1, 1, 2)
+
+
+def test_finite_values_whose_sum_overflows_fire_no_callback(jax, callbacks):
+    jax.jit(ac.probe)(np.full(8, 3e38, np.float32))
+    ac.flush()
+    assert not callbacks

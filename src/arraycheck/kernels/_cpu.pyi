@@ -20,3 +20,6 @@ def plan(
 
 def reduce(plan: object, buffer: Any, wanted: int, max_threads: int, /) -> tuple[Any, ...]:
     """Return the fields of a `Partial`. With `max_threads` 0, every usable CPU may work."""
+
+def getenv(name: str, /) -> str | None:
+    """Return an environment variable."""

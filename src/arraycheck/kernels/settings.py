@@ -1,12 +1,19 @@
 """The environment variables that steer the kernels. They are read at each call."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+# `os.environ` takes longer to miss a variable than the kernel takes to read 1,000 values.
+getenv: Callable[[str], str | None]
+try:
+    from ._cpu import getenv
+except ImportError:
+    getenv = os.environ.get
 
 
 def kernels_allowed() -> bool:
     """Whether ``ARRAYCHECK_KERNEL`` leaves the native kernels in use."""
-    choice = os.environ.get("ARRAYCHECK_KERNEL")
+    choice = getenv("ARRAYCHECK_KERNEL")
     if not choice or choice == "auto":
         return True
     if choice == "array-api":

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from ..core.dtypes import DTYPES, name_of
+from ..kernels.settings import getenv
 from .allow import Allow, parse_allow
 
 Level = str | int
@@ -281,7 +282,7 @@ _last_look: tuple[Any, ...] = (None, None, None, False)
 def silent_when_sound() -> bool:
     """Whether a check with no arguments has nothing to do for a sound array."""
     global _last_look
-    text, configured, scoped = os.environ.get("ARRAYCHECK_LEVEL"), _configured, _scoped.get()
+    text, configured, scoped = getenv("ARRAYCHECK_LEVEL"), _configured, _scoped.get()
     look = _last_look
     if look[0] != text or look[1] is not configured or look[2] is not scoped:
         look = _last_look = (text, configured, scoped, resolve().level not in ("overflow", "all"))

@@ -124,10 +124,25 @@ def _gate_and_callback(
 
     if options.level == "all":
         call_back()
+    elif options.level == "overflow":
+        lax.cond(any_holds(largest_finite(options.target)), call_back, lambda: None)
     else:
-        above = largest_finite(options.target) if options.level == "overflow" else None
-        lax.cond(any_holds(above), call_back, lambda: None)
+        gated = lambda: lax.cond(any_holds(None), call_back, lambda: None)  # noqa: E731
+        suspect = functools.reduce(jnp.logical_or, [_suspect(x, kinds) for x in arrays])
+        lax.cond(suspect, gated, lambda: None)
     return []
+
+
+def _suspect(x: Any, kinds: frozenset[str]) -> Any:
+    """Return true if `x` holds one of `kinds`, and perhaps if its sum only overflows.
+
+    In a program with a callback, XLA's CPU backend shares a plain sum among threads, but not
+    the exact test.
+    """
+    if kinds != _KINDS or x.dtype not in (np.float32, np.float64):
+        return holds(x, kinds)
+    # The barrier makes it the sum of the elements as they are stored, not of a rewriting of them.
+    return ~jnp.isfinite(lax.optimization_barrier(x).sum())
 
 
 def _on_host(
