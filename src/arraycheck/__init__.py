@@ -1,15 +1,38 @@
 """Exact numerical checks for any array, at the speed of one memory read."""
 
+import importlib as _importlib
+import typing as _typing
+
 from .adapters import jax_options as _jax_options
 from .adapters.base import Adapter
 from .core.stats import Stats
-from .files.api import dump, load
 from .measuring import all_finite, has_inf, has_nan, stats
 from .reporting.check import check, flush, probe, step
 from .reporting.errors import NonFiniteError
-from .reporting.lines import Record
-from .reporting.logreader import read_log
 from .reporting.options import configure, options
+
+# These are imported at their first use, to keep `import arraycheck` quick.
+_LATER = {
+    "dump": ".files.api",
+    "load": ".files.api",
+    "Record": ".reporting.lines",
+    "read_log": ".reporting.logreader",
+}
+if _typing.TYPE_CHECKING:
+    from .files.api import dump, load
+    from .reporting.lines import Record
+    from .reporting.logreader import read_log
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATER:
+            msg = f"module {__name__!r} has no attribute {name!r}"
+            raise AttributeError(msg)
+        return getattr(_importlib.import_module(_LATER[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __version__ = "0.1.0"
 
