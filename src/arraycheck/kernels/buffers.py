@@ -27,7 +27,8 @@ class _Exporter:
             "data": (buffer.pointer, True),
             "shape": buffer.shape,
             "strides": buffer.strides,
-            "typestr": f"V{buffer.dtype.itemsize}",
+            "typestr": (untyped := f"|V{buffer.dtype.itemsize}"),
+            "descr": [("", untyped)],  # optional, but NumPy 2.1 crashes without it
         }
 
 
