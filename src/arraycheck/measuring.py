@@ -118,9 +118,8 @@ class Opened(NamedTuple):
 
     def tracer(self) -> Tracing | None:
         """Return the adapter of the leaves that are being traced, if any are."""
-        return registry.tracing_adapter(
-            s.traced for s in self.sources.values() if s.traced is not None
-        )
+        traced = (source.traced for source in self.sources.values() if source.traced is not None)
+        return next((cast(Tracing, adapter_for(x)) for x in traced), None)
 
     def concrete(self) -> "Opened":
         """Return the leaves that have values now, as a tree."""

@@ -182,10 +182,6 @@ class Tracing(Adapter):
     """An adapter for a library that traces functions, and runs them later."""
 
     @abc.abstractmethod
-    def _is_traced(self, x: Any) -> bool:
-        """Whether `x` has no values yet."""
-
-    @abc.abstractmethod
     def _trace_options(self, level: "Level | None", allow: "Allow") -> "Options":
         """Return the options that the function being traced is compiled for."""
 

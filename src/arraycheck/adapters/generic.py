@@ -65,7 +65,7 @@ class ExporterAdapter(Adapter):
             buffer, _ = dlpack.export(x.detach() if hasattr(x, "detach") else x)
             return host_blocks(as_numpy(buffer))
         if (shape := _sliceable_shape(x)) is not None:
-            return shape, lambda index: np.asarray(x[index[0] if len(index) == 1 else index])
+            return shape, lambda index: np.asarray(_sliced(x, index))
         return NUMPY._blocks(np.asanyarray(x))
 
 
@@ -93,6 +93,10 @@ def _open_dlpack(x: Any) -> Source | None:
         raise UnsupportedError(msg)
     description = Description(None, "cpu", buffer.dtype.name, buffer.shape)
     return Source(description, functools.partial(host.read, as_numpy(buffer), buffer.dtype))
+
+
+def _sliced(x: Any, index: Index) -> Any:
+    return x[index[0] if len(index) == 1 else index]  # not every 1-D array takes a tuple
 
 
 def _sliceable_shape(x: Any) -> tuple[int, ...] | None:
@@ -124,7 +128,7 @@ def open_sliced(x: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Source:
 
     def read(wanted: int) -> Iterable[Part]:
         def read_block(index: Index) -> Iterable[Part]:
-            block = np.asanyarray(x[index[0] if len(index) == 1 else index])
+            block = np.asanyarray(_sliced(x, index))
             if block.shape != shape_of(index):
                 msg = f"a slice of it has shape {block.shape}, not {shape_of(index)}"
                 raise UnreadableError(msg)

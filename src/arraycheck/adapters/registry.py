@@ -5,12 +5,12 @@ import importlib
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..core import trees
 from ..core.refusals import UnsupportedError, type_name
-from .base import Adapter, Blocks, Source, Tracing
+from .base import Adapter, Blocks, Source
 from .generic import ARRAY_API, EXPORTER
 from .numpy import NUMPY
 from .python import PYTHON
@@ -94,15 +94,6 @@ def _candidates() -> Iterator[Adapter]:
     yield from _plugins()
     yield from imported()
     yield from (NUMPY, PYTHON, ARRAY_API, EXPORTER)
-
-
-def tracing_adapter(leaves: Iterable[Any]) -> Tracing | None:
-    """Return the adapter of the first leaf that a compiler is tracing."""
-    for leaf in leaves:
-        adapter = adapter_for(leaf)
-        if isinstance(adapter, Tracing) and adapter._is_traced(leaf):
-            return adapter
-    return None
 
 
 def imported() -> Iterator[Adapter]:

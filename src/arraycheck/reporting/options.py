@@ -245,7 +245,7 @@ def _notify() -> None:
 
 def is_off() -> bool:
     """Whether the level is ``"off"``, both here and for a compiler that goes by the thread."""
-    return resolve().level == resolve(layers=_configured + _thread.layer()).level == "off"
+    return resolve().level == "off" and resolve(layers=_configured + _thread.layer()).level == "off"
 
 
 def resolve(level: Level | None = None, allow: Allow = (), layers: Layer | None = None) -> Options:

@@ -74,7 +74,7 @@ class ArraysAdapter(Adapter):
         return int(jax.process_index()) if several else None
 
     def _blocks(self, x: Any) -> Blocks:
-        shards = {origin_of(shard.index): shard.data for shard in x.addressable_shards}
+        shards = _local_pieces(x)
 
         def fetch(index: Index) -> np.ndarray[Any, Any]:
             block = np.empty(shape_of(index), f"V{x.dtype.itemsize}")
@@ -102,8 +102,7 @@ class ArraysAdapter(Adapter):
         if len(x.sharding.device_set) == 1 and x.is_fully_addressable:
             return Source(description, functools.partial(self._read, x, dtype))
 
-        # Replica 0 may be on another host, so take one copy of each piece that is here.
-        shards = {origin_of(shard.index): shard.data for shard in x.addressable_shards}
+        shards = _local_pieces(x)
         elsewhere = sum(math.prod(shard.shape) for shard in shards.values()) < x.size
 
         def read(wanted: int) -> Iterable[Part]:
@@ -135,6 +134,11 @@ def device_name(device: Any) -> str:
         return "cpu"
     number = device.id if device.local_hardware_id is None else device.local_hardware_id
     return f"{device.platform}:{number}"
+
+
+def _local_pieces(x: Any) -> dict[tuple[int, ...], Any]:
+    """Return one copy of each piece that is here, by its origin. Replica 0 may be elsewhere."""
+    return {origin_of(shard.index): shard.data for shard in x.addressable_shards}
 
 
 def one_level(x: Any) -> tuple[list[tuple[Any, Any]], Any] | None:

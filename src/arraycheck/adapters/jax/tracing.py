@@ -28,14 +28,11 @@ if TYPE_CHECKING:
 class JaxAdapter(ArraysAdapter, Tracing):
     """Adds to a traced function what it cannot do at once."""
 
-    def _is_traced(self, x: Any) -> bool:
-        return isinstance(x, jax.core.Tracer)
-
     def _open(self, x: Any) -> Source:
-        if not self._is_traced(x):
+        if not _is_traced(x):
             source = super()._open(x)
             # While a function is being compiled, an array that it closes over is part of it.
-            if not self._is_traced(x := identity_p.bind(x)):
+            if not _is_traced(x := identity_p.bind(x)):
                 return source
         elif isinstance(x, jax.Ref):
             x = x[...]
@@ -72,7 +69,7 @@ class JaxAdapter(ArraysAdapter, Tracing):
     def _tap(
         self, x: Any, name: str | None, site: Site, options: Options, *, replaceable: bool
     ) -> Any:
-        if isinstance(x, jax.Ref) or not (self._is_traced(x) and dtype_of(x.dtype).is_float):
+        if isinstance(x, jax.Ref) or not (_is_traced(x) and dtype_of(x.dtype).is_float):
             return x
         return tap_p.bind(x, check=Check(name, None, (), site, options))
 
@@ -81,6 +78,10 @@ class JaxAdapter(ArraysAdapter, Tracing):
             return None
         pairs, structure = level
         return lambda new: structure.unflatten([*new, *(child for _, child in pairs[len(new) :])])
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
 
 
 def _tracers(opened: "Opened") -> dict[str, Any]:
