@@ -22,9 +22,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_public_names():
     assert sorted(ac.__all__) == [
-        *("Adapter", "NonFiniteError", "Record", "Stats", "__version__", "all_finite", "check"),
-        *("configure", "dump", "flush", "has_inf", "has_nan", "load", "options", "probe"),
-        *("read_log", "stats", "step"),
+        *("Adapter", "NonFiniteError", "Origin", "Record", "Stats", "__version__", "all_finite"),
+        *("check", "configure", "dump", "flush", "guard", "has_inf", "has_nan", "load", "locate"),
+        *("options", "probe", "read_log", "stats", "step", "watch"),
     ]
     assert ac.__version__ == importlib.metadata.version("arraycheck")
 

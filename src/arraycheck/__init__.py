@@ -17,11 +17,19 @@ _LATER = {
     "load": ".files.api",
     "Record": ".reporting.lines",
     "read_log": ".reporting.logreader",
+    "Origin": ".tracing.origin",
+    "guard": ".tracing.guard",
+    "locate": ".tracing.locate",
+    "watch": ".tracing.watch",
 }
 if _typing.TYPE_CHECKING:
     from .files.api import dump, load
     from .reporting.lines import Record
     from .reporting.logreader import read_log
+    from .tracing.guard import guard
+    from .tracing.locate import locate
+    from .tracing.origin import Origin
+    from .tracing.watch import watch
 else:
 
     def __getattr__(name: str) -> object:
@@ -39,6 +47,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Adapter",
     "NonFiniteError",
+    "Origin",
     "Record",
     "Stats",
     "__version__",
@@ -47,14 +56,17 @@ __all__ = [
     "configure",
     "dump",
     "flush",
+    "guard",
     "has_inf",
     "has_nan",
     "load",
+    "locate",
     "options",
     "probe",
     "read_log",
     "stats",
     "step",
+    "watch",
 ]
 
 _jax_options.install()

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..reporting.allow import Allow
     from ..reporting.options import Level, Options
     from ..reporting.site import Site
+    from ..tracing.hooks import Hooks
 
 # An array's shape, and a function that copies or views a block of it in host memory.
 Blocks = tuple[tuple[int, ...], Callable[[Index], host.HostArray]]
@@ -172,6 +173,14 @@ class Adapter(abc.ABC):
     ) -> Any:
         """Return `x` or a stand-in for it, such that its gradient will be checked."""
         return x
+
+    def _hooks(self) -> "Hooks | None":
+        """Return the library's part in `watch`, `locate` and `guard`."""
+        return None
+
+    def _holds_state(self, cls: type) -> bool:
+        """Say whether instances of `cls` keep arrays in their attributes, as a model does."""
+        return False
 
     def _rebuilder(self, x: Any) -> Callable[[list[Any]], Any] | None:
         """Return what makes a container like `x` from new `_registered_children`."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cupy
 
@@ -16,6 +16,9 @@ from ..kernels import cuda
 from ..kernels.buffers import Buffer
 from .base import Adapter, Blocks
 from .numpy import dtype_of
+
+if TYPE_CHECKING:
+    from ..tracing.hooks import Hooks
 
 
 class CuPyAdapter(Adapter):
@@ -37,6 +40,11 @@ class CuPyAdapter(Adapter):
 
     def _blocks(self, x: Any) -> Blocks:
         return blocks_of(self._gpu_memory(x, dtype_of(x.dtype)))
+
+    def _hooks(self) -> "Hooks":
+        from .cupy_hooks import HOOKS
+
+        return HOOKS
 
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         try:

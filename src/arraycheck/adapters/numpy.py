@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from ..core.trees import Children
 from ..kernels import cpu, host
 from ..kernels.host import HostArray
 from .base import Adapter, Blocks, Source, host_blocks
+
+if TYPE_CHECKING:
+    from ..tracing.hooks import Hooks
 
 # Elements converted at a time, where an array cannot be read in place.
 CONVERSION_BLOCK = 1 << 20
@@ -72,6 +75,11 @@ class NumPyAdapter(Adapter):
             msg = "no format holds a mask; dump x.filled(value), or x.data and x.mask as a tree"
             raise UnsupportedError(msg)
         return host_blocks(np.asarray(x))
+
+    def _hooks(self) -> "Hooks":
+        from .numpy_hooks import HOOKS
+
+        return HOOKS
 
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         dtype = _dtypes.get(x.dtype) if type(x) is np.ndarray else None

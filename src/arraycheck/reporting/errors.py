@@ -1,10 +1,13 @@
 """The error that a failed check raises, and its message."""
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..core import display
 from ..core.stats import Stats
 from .site import Site
+
+if TYPE_CHECKING:
+    from ..tracing.origin import Origin
 
 _MAX_LEAVES = 5
 
@@ -17,9 +20,13 @@ class NonFiniteError(FloatingPointError):
     stats
         The statistics of the array or tree. The error keeps no other copy of the data. None if
         the error was rebuilt from its message alone, as a PyTorch DataLoader does.
+    origin
+        From `guard`, the `Origin` of the value. Otherwise None.
     """
 
     __module__ = "arraycheck"
+
+    origin: "Origin | None" = None
 
     def __init__(self, message: str, stats: Stats | None = None) -> None:
         super().__init__(message)

@@ -40,6 +40,7 @@ class Options(NamedTuple):
     max_log_bytes: int = 1 << 30
     max_dumps: int = 10
     max_dump_bytes: int = 4 << 30
+    max_tape_bytes: int = 1 << 30
 
     def covers(self, step: int) -> bool:
         """Whether checks are on at this step."""
@@ -58,6 +59,7 @@ class Settings(TypedDict, total=False):
     max_log_bytes: int | None
     max_dumps: int | None
     max_dump_bytes: int | None
+    max_tape_bytes: int | None
 
 
 def _level(value: Any) -> str:
@@ -128,6 +130,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_log_bytes": functools.partial(_limit, least=1000),
     "max_dumps": _limit,
     "max_dump_bytes": _limit,
+    "max_tape_bytes": _limit,
 }
 _VARIABLES = {name: f"ARRAYCHECK_{name.upper()}" for name in _PARSERS}
 
@@ -202,6 +205,8 @@ def configure(**settings: Unpack[Settings]) -> None:
         The most that one log file grows to; by default 1 GiB.
     max_dumps, max_dump_bytes
         The most files, and bytes in all, in `dump_dir`; by default 10 and 4 GiB.
+    max_tape_bytes
+        The most that `locate` keeps of the operands of operations; by default 1 GiB.
     """
     global _configured
     with _configuring:
@@ -257,6 +262,20 @@ def resolve(level: Level | None = None, allow: Allow = (), layers: Layer | None 
     if type(allow) is not tuple or allow:  # only the default, (), leaves it to the option
         found = found._replace(allow=parse_allow(allow))
     return found
+
+
+def following(level: Level | None, allow: Allow) -> Callable[[], Options]:
+    """Return a quick `resolve`, which follows this thread's blocks whichever thread calls it."""
+    thread = threading.get_ident()
+    last = [_configured, _scoped.get(), resolve(level, allow)]
+
+    def current() -> Options:
+        scoped = _scoped.get() if threading.get_ident() == thread else last[1]
+        if last[0] is not _configured or last[1] is not scoped:
+            last[:] = _configured, scoped, resolve(level, allow, _configured + scoped)  # type: ignore[operator]
+        return last[2]  # type: ignore[return-value]
+
+    return current
 
 
 @functools.lru_cache(64)

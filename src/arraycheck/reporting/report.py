@@ -2,11 +2,12 @@
 
 import atexit
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..core.dtypes import DTYPES
 from ..core.stats import Stats
+from ..core.trees import join
 from . import console, evidence, logfile
 from .allow import offends
 from .errors import NonFiniteError, describe_failure
@@ -18,11 +19,16 @@ atexit.register(console.sum_up)
 
 
 def report(
-    checked: Stats, site: Site, options: Options, arrays: Callable[[], Mapping[str, Any]]
+    checked: Stats,
+    site: Site,
+    options: Options,
+    arrays: Callable[[], Mapping[str, Any]],
+    operands: Sequence[Any] | None = None,
 ) -> NonFiniteError | None:
     """Write what is due, and return the error that the caller must raise, if any.
 
-    `arrays` gives the checked arrays by path (``""`` for a lone one), should a dump be due.
+    `arrays` gives the checked arrays by path (``""`` for a lone one), should a dump be due. The
+    `operands` of the operation that made them go into it too.
     """
     step = current_step()
     if not options.covers(step):
@@ -35,13 +41,15 @@ def report(
     offenders = [path for path in due if findings[path] == NON_FINITE]
     my_rank = rank()
 
-    saved = evidence.Saved(None, frozenset(), [])
+    saved, keys = evidence.Saved(None, frozenset(), []), {}
     if offenders and options.dump_dir is not None:
         by_path = arrays()
+        keys = {path: path if operands is None else join("output", path) for path in offenders}
         saved = evidence.save(
-            {path: by_path[path] for path in offenders},
+            {key: by_path[path] for path, key in keys.items()}
+            | {f"input.{position}": x for position, x in enumerate(operands or ())},
             name=checked.name,
-            is_tree=checked._is_tree,
+            is_tree=checked._is_tree or operands is not None,
             site=site,
             step=step,
             rank=my_rank,
@@ -56,7 +64,7 @@ def report(
             step=step,
             rank=my_rank,
             target=options.target,
-            dump=str(saved.file) if path in saved.paths else None,
+            dump=str(saved.file) if keys.get(path) in saved.paths else None,
         )
         for path in due
     }

@@ -19,6 +19,7 @@ from ...reporting import console, pending
 from ...reporting.errors import NonFiniteError
 
 _MARK = "There are NAN or INF"
+_raised: collections.deque[NonFiniteError] = collections.deque(maxlen=16)
 _raised_and_held: collections.deque[str] = collections.deque(maxlen=100)
 
 
@@ -44,7 +45,17 @@ def fail(error: NonFiniteError, program: Program) -> None:
     if not _caller_is_waiting(program.compiled_by):
         _raised_and_held.append(str(error))
         pending.hold(error)
+    _raised.append(NonFiniteError(error.args[0], error.stats))  # with no traceback to keep arrays
     raise error
+
+
+def behind(wrapper: Exception) -> NonFiniteError | None:
+    """Return the failure that JAX has handed on as `wrapper`, if it is one."""
+    if isinstance(wrapper, (jax.errors.JaxRuntimeError, ValueError)) and _MARK in str(wrapper):
+        for error in reversed(tuple(_raised)):
+            if str(error) in str(wrapper):
+                return NonFiniteError(error.args[0], error.stats)
+    return None
 
 
 def _caller_is_waiting(thread: int) -> bool:

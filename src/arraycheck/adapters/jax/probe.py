@@ -29,7 +29,7 @@ from . import delivery
 from .arrays import device_name
 from .reduction import holds, read, standard_promotion
 
-_KINDS = frozenset({"nan", "+inf", "-inf"})
+KINDS = frozenset({"nan", "+inf", "-inf"})
 
 
 class Check(NamedTuple):
@@ -63,7 +63,8 @@ check_p.multiple_results = True
 
 
 @functools.cache
-def _callback_effects() -> Any:
+def callback_effects() -> Any:
+    """Return the effects of a debug callback."""
     return jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
 
@@ -79,20 +80,27 @@ def _check_primals(primals: Any, tangents: Any, *, check: Check) -> tuple[Any, A
 
 def _check_all_lanes(arrays: Any, axes: Any, *, check: Check) -> tuple[Any, Any]:
     """Check a batch as one array with the lanes first, behind one gate."""
-    stacked = [
-        x if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(arrays, axes, strict=True)
-    ]
-    return check_p.bind(*stacked, check=check), []
+    return check_p.bind(*lanes_first(arrays, axes), check=check), []
 
 
-def _lower_check(ctx: Any, *arrays: Any, check: Check) -> Any:
-    placement = ctx.module_context.axis_context
-    program = delivery.Program(getattr(placement, "num_devices", None) == 1, threading.get_ident())
+def lanes_first(arrays: Any, axes: Any) -> list[Any]:
+    """Move the batch axis of each array that has one to the front."""
+    pairs = zip(arrays, axes, strict=True)
+    return [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+
+
+def placement(ctx: Any) -> tuple[str, delivery.Program]:
+    """Return the device and the program of a check that is being compiled, and expect it."""
+    context = ctx.module_context.axis_context
+    program = delivery.Program(getattr(context, "num_devices", None) == 1, threading.get_ident())
     # The compiler is not told which device the program will run on: name this process's first.
     device = device_name(jax.local_devices(backend=ctx.module_context.platforms[0])[0])
     delivery.expect()
-    staged = functools.partial(_gate_and_callback, check, device, program)
+    return device, program
+
+
+def _lower_check(ctx: Any, *arrays: Any, check: Check) -> Any:
+    staged = functools.partial(_gate_and_callback, check, *placement(ctx))
     with standard_promotion():
         return mlir.lower_fun(staged, multiple_results=True)(ctx, *arrays)
 
@@ -101,7 +109,7 @@ def _gate_and_callback(
     check: Check, device: str, program: delivery.Program, *arrays: Any
 ) -> list[Any]:
     options = check.options
-    kinds = _KINDS - options.allow
+    kinds = KINDS - options.allow
 
     def any_holds(above: float | None) -> Any:
         return functools.reduce(jnp.logical_or, [holds(x, kinds, above) for x in arrays])
@@ -128,18 +136,18 @@ def _gate_and_callback(
         lax.cond(any_holds(largest_finite(options.target)), call_back, lambda: None)
     else:
         gated = lambda: lax.cond(any_holds(None), call_back, lambda: None)  # noqa: E731
-        suspect = functools.reduce(jnp.logical_or, [_suspect(x, kinds) for x in arrays])
-        lax.cond(suspect, gated, lambda: None)
+        doubtful = functools.reduce(jnp.logical_or, [suspect(x, kinds) for x in arrays])
+        lax.cond(doubtful, gated, lambda: None)
     return []
 
 
-def _suspect(x: Any, kinds: frozenset[str]) -> Any:
+def suspect(x: Any, kinds: frozenset[str]) -> Any:
     """Return true if `x` holds one of `kinds`, and perhaps if its sum only overflows.
 
     In a program with a callback, XLA's CPU backend shares a plain sum among threads, but not
     the exact test.
     """
-    if kinds != _KINDS or x.dtype not in (np.float32, np.float64):
+    if kinds != KINDS or x.dtype not in (np.float32, np.float64):
         return holds(x, kinds)
     # The barrier makes it the sum of the elements as they are stored, not of a rewriting of them.
     return ~jnp.isfinite(lax.optimization_barrier(x).sum())
@@ -162,7 +170,7 @@ def _on_host(
 
 
 check_p.def_impl(_check_now)
-check_p.def_effectful_abstract_eval(lambda *_, check: ([], _callback_effects()))
+check_p.def_effectful_abstract_eval(lambda *_, check: ([], callback_effects()))
 ad.primitive_jvps[check_p] = _check_primals
 # A function that is transposed never computes its values, so there is nothing to check.
 ad.primitive_transposes[check_p] = lambda _, *arrays, check: [None] * len(arrays)

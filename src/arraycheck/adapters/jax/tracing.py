@@ -23,6 +23,7 @@ from .stats import TracedStats
 
 if TYPE_CHECKING:
     from ...measuring import Opened
+    from ...tracing.hooks import Hooks
 
 
 class JaxAdapter(ArraysAdapter, Tracing):
@@ -72,6 +73,14 @@ class JaxAdapter(ArraysAdapter, Tracing):
         if isinstance(x, jax.Ref) or not (_is_traced(x) and dtype_of(x.dtype).is_float):
             return x
         return tap_p.bind(x, check=Check(name, None, (), site, options))
+
+    def _hooks(self) -> "Hooks":
+        from .hooks import HOOKS
+
+        return HOOKS
+
+    def _holds_state(self, cls: type) -> bool:
+        return bool(jax.tree_util.is_tree_node(cls)) and not issubclass(cls, Stats)
 
     def _rebuilder(self, x: Any) -> Callable[[list[Any]], Any] | None:
         if (level := one_level(x)) is None:

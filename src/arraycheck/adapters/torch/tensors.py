@@ -26,6 +26,7 @@ from .sparse import read_sparse
 if TYPE_CHECKING:
     from ...reporting.options import Options
     from ...reporting.site import Site
+    from ...tracing.hooks import Hooks
 
 _LANES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -99,7 +100,7 @@ class TorchAdapter(Adapter):
         dtype = DTYPES.get(_dtype_name(x.dtype))
         if dtype is None or not x.is_contiguous() or x.is_neg() or x.is_conj():
             return None
-        storage, size, shape = _storage(x), dtype.itemsize, tuple(x.shape)
+        storage, size, shape = storage_of(x), dtype.itemsize, tuple(x.shape)
         if storage is None or (x.storage_offset() + x.numel()) * size > storage.nbytes():
             return None
         partial = cpu.reduce(
@@ -158,6 +159,14 @@ class TorchAdapter(Adapter):
         from .probe import tap
 
         return tap(x, name, site, options, replaceable=replaceable)
+
+    def _hooks(self) -> "Hooks":
+        from .hooks import HOOKS
+
+        return HOOKS
+
+    def _holds_state(self, cls: type) -> bool:
+        return issubclass(cls, (torch.nn.Module, torch.optim.Optimizer))
 
     def _open_subclass(self, x: Any) -> Source | None:
         if torch.nn.parameter.is_lazy(x):
@@ -227,7 +236,7 @@ def _is_fake(x: Any) -> bool:
         return False
 
 
-def _storage(x: Any) -> Any:
+def storage_of(x: Any) -> Any:
     """Return the storage that holds the values of `x`, or None if it only stands for them."""
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
@@ -239,7 +248,7 @@ def _storage(x: Any) -> Any:
 
 
 def _require_memory(x: Any) -> None:
-    storage = _storage(x)
+    storage = storage_of(x)
     if storage is None or not x.numel():
         return
     if x.is_contiguous():
@@ -253,7 +262,7 @@ def _require_memory(x: Any) -> None:
 
 def buffer_of(x: Any) -> Buffer | None:
     """Return the memory of a strided tensor, if it has any."""
-    storage = _storage(x)
+    storage = storage_of(x)
     if storage is None:
         return None
     dtype = DTYPES[_dtype_name(x.dtype)]

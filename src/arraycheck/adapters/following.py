@@ -1,0 +1,275 @@
+"""Tracing for libraries with no global hook: a subclass stands in for each array."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..tracing import frames
+from ..tracing.frames import Where
+from ..tracing.hooks import Call, Hooks, Kind, Listener
+from .numpy import dtype_of
+from .templates import filled, flattened, hollowed, mapped
+
+_KINDS = {
+    **dict.fromkeys(
+        """append array_split asarray astype block choose column_stack compress concatenate copy
+        copyto delete diag diagflat diagonal dstack extract fill_diagonal flatten hstack insert
+        meshgrid pad partition place put put_along_axis putmask ravel repeat reshape resize roll
+        select setitem sort stack take take_along_axis tile tril triu vstack where""".split(),
+        Kind.MOVES,
+    ),
+    "getitem": Kind.EXTRACTS,
+    "empty_like": Kind.RESERVES,
+    "fill": Kind.FILLS,
+    "full_like": Kind.FILLS,
+}
+_WRITE_THEIR_FIRST = frozenset("copyto fill_diagonal place put put_along_axis putmask".split())
+_WRITING_METHODS = ("fill", "partition", "put", "sort")
+_METHODS = """argmax argmin argsort astype choose clip compress conj conjugate copy cumprod cumsum
+    dot flatten max mean min prod ravel repeat reshape round std sum take trace var""".split()
+
+
+class Following(Hooks):
+    """Hooks that hear of an operation from a stand-in among its operands."""
+
+    sees_every_write = False
+    array_type: Any
+    stand_in_types: Any
+    folder: str  # of the library's own files
+
+    def __init__(self) -> None:
+        self._active: weakref.WeakSet[Listener] = weakref.WeakSet()
+
+    def wrap(self, x: Any, listeners: tuple[Listener, ...]) -> Any:
+        """Return a stand-in for `x`, or `x` if it is not of a type that can have one."""
+        raise NotImplementedError
+
+    def strip(self, x: Any) -> Any:
+        """Return the plain array behind a stand-in."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self._active.add(listener)
+        try:
+            yield
+        finally:
+            self._active.discard(listener)
+
+    def follow(self, x: Any, listener: Listener) -> Any:
+        if isinstance(x, self.stand_in_types):
+            return self.wrap(self.strip(x), (*x._listeners, listener))
+        return self.wrap(x, (listener,))
+
+    def release(self, x: Any, listener: Listener) -> Any:
+        if not isinstance(x, self.stand_in_types):
+            return x
+        others = tuple(one for one in x._listeners if one in self._active)
+        return self.wrap(self.strip(x), others) if others else self.plain(x)
+
+    def plain(self, x: Any) -> Any:
+        """Return what the program would have had in place of a stand-in."""
+        return self.strip(x)
+
+    def is_inexact(self, x: Any) -> bool:
+        try:
+            return isinstance(x, (self.array_type, np.generic)) and dtype_of(x.dtype).is_float
+        except TypeError:
+            return False
+
+    def copy(self, x: Any) -> Any:
+        return x.copy(order="K")
+
+    def where(self) -> Where:
+        """Return the circumstances of the operation that is running."""
+        return Where(frames.outside(frames.current(), self.folder))
+
+    def run(
+        self,
+        op: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        written: Any = (),
+        elementwise: bool = False,
+    ) -> Any:
+        """Run an operation on plain arrays, tell the listeners, and return stand-ins.
+
+        It overwrites `written` and its ``out``.
+        """
+        found: dict[Listener, None] = {}
+        given: dict[int, Any] = {}
+
+        def strip(x: Any) -> Any:
+            if not isinstance(x, self.stand_in_types):
+                return x
+            found.update(dict.fromkeys(x._listeners))
+            plain = stripped.setdefault(id(x), self.strip(x))
+            given[id(plain)] = x
+            return plain
+
+        stripped: dict[int, Any] = {}
+        args, kwargs, written = mapped((tuple(args), kwargs, written), strip)
+        listeners = tuple(listener for listener in found if listener in self._active)
+        told = [listener for listener in listeners if listener.wants()]
+        writes = [x for x in flattened([written, kwargs.get("out")]) if self._is_array(x)]
+        calls = [self._call(op, function, args, kwargs, writes, elementwise) for _ in told]
+        if writes:
+            for listener, call in zip(told, calls, strict=True):
+                listener.before(call)
+        with _quietly() if told else contextlib.nullcontext():
+            result = function(*args, **kwargs)
+
+        def stand_in(x: Any) -> Any:
+            if id(x) in given and x.ndim:
+                return given[id(x)]
+            return self.wrap(x, listeners) if listeners else x
+
+        result = mapped(result, stand_in)
+        outputs = self._outputs(mapped(result, self._stripped), writes)
+        for listener, call in zip(told, calls, strict=True):
+            owners = {id(self.memory(x)[0]) for x in call.operands if self._is_array(x)}
+            is_new = [
+                any(x is w for w in writes) or id(self.memory(x)[0]) not in owners for x in outputs
+            ]
+            if any(is_new):
+                listener.after(
+                    call, [x if n else None for x, n in zip(outputs, is_new, strict=True)]
+                )
+            elif outputs:
+                listener.viewed(op, outputs[0])
+        return result
+
+    def _is_array(self, x: Any) -> bool:
+        return isinstance(x, (self.array_type, np.generic)) and x.dtype.kind not in "OSUT"
+
+    def _stripped(self, x: Any) -> Any:
+        return self.strip(x) if isinstance(x, self.stand_in_types) else x
+
+    def _outputs(self, result: Any, writes: Sequence[Any]) -> list[Any]:
+        return list(writes) or [x for x in flattened(result) if self._is_array(x)]
+
+    def _call(
+        self,
+        op: str,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        writes: list[Any],
+        elementwise: bool,
+    ) -> Call:
+        operands: list[Any] = []
+        template = hollowed(
+            (args, kwargs), lambda x: self._is_array(x) or type(x) in (float, complex), operands
+        )
+        updates = [i for i, x in enumerate(operands) if any(x is w for w in writes)]
+        firsts = [next(i for i in updates if operands[i] is w) for w in writes]
+
+        def rerun(others: Sequence[Any]) -> list[Any]:
+            args, kwargs = filled(template, others)
+            return self._outputs(function(*args, **kwargs), [others[i] for i in firsts])
+
+        kind = _KINDS.get(op, Kind.COMPUTES)
+        return Call(self, op, kind, operands, rerun, self.where, updates, writes, elementwise)
+
+
+def _quietly() -> Any:
+    """Silence NumPy's own warnings, which would name this file and say less than a check does."""
+    return np.errstate(**{k: "raise" if v == "raise" else "ignore" for k, v in np.geterr().items()})  # type: ignore[arg-type]
+
+
+def _assign(target: Any, value: Any) -> None:
+    target[...] = value
+
+
+def _is_basic(key: Any) -> bool:
+    return all(
+        part is None or part is ... or type(part) in (int, slice) or isinstance(part, np.integer)
+        for part in (key if type(key) is tuple else (key,))
+    )
+
+
+def _as_view(key: Any) -> tuple[Any, ...]:
+    """Make a basic index give a view even if it picks one element."""
+    parts = key if type(key) is tuple else (key,)
+    return parts if any(part is ... for part in parts) else (*parts, ...)
+
+
+def add_hooks(cls: Any, hooks: Following) -> None:
+    """Give a stand-in class the methods and protocols that NumPy and CuPy have in common."""
+
+    def method(name: str) -> Callable[..., Any]:
+        def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+            return getattr(x, name)(*args, **kwargs)
+
+        def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
+            written = self if name in _WRITING_METHODS else ()
+            return hooks.run(name, call, (self, *args), kwargs, written=written)
+
+        return hooked
+
+    def array_ufunc(self: Any, ufunc: Any, how: str, *inputs: Any, **kwargs: Any) -> Any:
+        return hooks.run(
+            ufunc.__name__ if how == "__call__" else f"{ufunc.__name__}.{how}",
+            getattr(ufunc, how),
+            inputs,
+            kwargs,
+            written=inputs[0] if how == "at" else (),
+            elementwise=how == "__call__" and ufunc.signature is None and not kwargs,
+        )
+
+    def array_function(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not any(isinstance(x, hooks.stand_in_types) for x in _all_of(args, kwargs)):
+            # It is in a container that was not looked into, or is the `like` of a creation.
+            return hooks.array_type.__array_function__(
+                hooks.strip(self), function, types, args, kwargs
+            )
+        name = function.__name__
+        in_place = name in _WRITE_THEIR_FIRST or (
+            name == "nan_to_num" and kwargs.get("copy") is False
+        )
+        written = (*args, *kwargs.values())[0] if in_place else ()
+        return hooks.run(name, function, args, kwargs, written=written)
+
+    def getitem(self: Any, key: Any) -> Any:
+        if _is_basic(key) and isinstance(hooks.strip(self)[key], np.generic):
+            element = hooks.wrap(hooks.strip(self)[_as_view(key)], self._listeners)
+            return hooks.run("getitem", lambda x: x[()], (element,), {})
+        return hooks.run("getitem", lambda x, key: x[key], (self, key), {})
+
+    def setitem(self: Any, key: Any, value: Any) -> None:
+        if _is_basic(key) and self.dtype.kind != "O":
+            part = hooks.wrap(hooks.strip(self)[_as_view(key)], self._listeners)
+            hooks.run("setitem", _assign, (part, value), {}, written=part)
+        else:
+            hooks.run(
+                "setitem",
+                lambda x, *rest: x.__setitem__(*rest),
+                (self, key, value),
+                {},
+                written=self,
+            )
+
+    for name in (*_METHODS, *_WRITING_METHODS):
+        if hasattr(hooks.array_type, name):
+            setattr(cls, name, method(name))
+    cls.__array_ufunc__, cls.__array_function__ = array_ufunc, array_function
+    if issubclass(cls, hooks.array_type):
+        cls.__getitem__, cls.__setitem__ = getitem, setitem
+    for name in ("__repr__", "__str__", "__format__", "__reduce_ex__", "__deepcopy__"):
+        setattr(cls, name, functools.partialmethod(_as_plain, hooks, name))
+
+
+def _as_plain(self: Any, hooks: Following, name: str, *args: Any) -> Any:
+    return getattr(hooks.plain(self), name)(*args)
+
+
+def _all_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    leaves: list[Any] = []
+    mapped((tuple(args), kwargs), leaves.append)
+    return leaves

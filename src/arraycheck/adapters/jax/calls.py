@@ -1,0 +1,47 @@
+"""A JAX primitive with values, as a listener hears of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...tracing.frames import Where
+from ...tracing.hooks import Call, Hooks, Kind
+from .equations import ELEMENTWISE, MOVES, PICKS, is_inexact
+
+Run = Callable[[Sequence[Any]], list[Any]]
+
+_TAKE_IN = ("convert_element_type", "device_put", "stage")
+
+
+def call_of(
+    hooks: Hooks, op: str, run: Run, operands: Sequence[Any], where: Callable[[], Where]
+) -> Call:
+    """Describe a primitive. A scalar that is not a JAX array is given as a Python number."""
+    dtypes = {i: jax.typeof(x).dtype for i, x in enumerate(operands) if is_constant(x)}
+    shown = [np.asarray(x).item() if i in dtypes else x for i, x in enumerate(operands)]
+    if op.startswith("empty"):
+        kind = Kind.RESERVES
+    elif op in (*_TAKE_IN, "broadcast_in_dim") and len(dtypes) == len(operands):
+        kind = Kind.FILLS
+    elif op in _TAKE_IN and not isinstance(operands[0], jax.Array):
+        kind = Kind.IMPORTS
+    elif op in MOVES:
+        kind = Kind.EXTRACTS
+    else:
+        kind = Kind.MOVES if op in PICKS or op == "convert_element_type" else Kind.COMPUTES
+    rerun = functools.partial(_rerun, run, dtypes)
+    return Call(hooks, op, kind, shown, rerun, where, elementwise=op in ELEMENTWISE)
+
+
+def is_constant(x: Any) -> bool:
+    """Whether `x` is a floating-point scalar that the program gave as a number."""
+    if isinstance(x, jax.Array):
+        return False
+    return isinstance(x, (float, complex)) or (is_inexact(x) and not x.shape)
+
+
+def _rerun(run: Run, dtypes: dict[int, Any], operands: Sequence[Any]) -> list[Any]:
+    return run([np.asarray(x, dtypes[i]) if i in dtypes else x for i, x in enumerate(operands)])

@@ -1,0 +1,309 @@
+"""Adding checks to a jaxpr. Its equations stay as they are, custom derivative rules included."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import DropVar, Literal, Var, new_jaxpr_eqn
+
+from ...reporting.options import Options
+from ...tracing import values
+from ...tracing.watching import Selection, dtype_name
+from . import equations
+from .equations import CALLS, CARRIES, MOVES, PICKS, Context, is_inexact
+from .gates import Excuse, Inbox, Spot, alarm_p, watch_p
+from .probe import callback_effects
+
+# If any element of an operand is not finite, neither is some element of their output.
+_ABSORBING = frozenset(
+    """abs add add_any broadcast_in_dim concatenate convert_element_type copy cos cumsum div
+    dot_general integer_pow log log1p mul name neg reduce_sum reshape rev sin sqrt square squeeze
+    stop_gradient sub transpose""".split()
+)
+
+
+def is_literal_mask(x: Any) -> bool:
+    """Whether a constant is an infinite number, or an array of zeros and -Inf."""
+    if isinstance(x, jax.core.Tracer) or not (values.is_number(x) or is_inexact(x)):
+        return False
+    with jax.core.eval_context():
+        s = values.measured(x if isinstance(x, jax.Array) else np.asarray(x))
+    if s is None:
+        return False
+    return values.is_mask(s) or (not s.shape and s.num_inf > 0)
+
+
+def excuse_for(
+    op: str, operands: Sequence[Any], masked: Sequence[bool]
+) -> tuple[Excuse, list[int]]:
+    """Return what an operation's output is excused, and the operands that this depends on."""
+    if op == "convert_element_type" and is_inexact(operands[0]) and not operands[0].shape:
+        return Excuse("same", 1), [0]  # how `where(ok, x, nan)` takes its number in
+    positions = [i for i, is_masked in enumerate(masked[: 1 if op == "div" else None]) if is_masked]
+    if positions and op in PICKS:
+        return Excuse("inf"), []
+    if positions and op in CARRIES:
+        return Excuse("masks", len(positions)), positions
+    return Excuse(), []
+
+
+def stays_masked(op: str, masked: Sequence[bool]) -> bool:
+    """Whether an operation's outputs may hold infinities that come from a literal."""
+    return any(masked[: 1 if op == "div" else None]) and (
+        op in MOVES or op in PICKS or op in CARRIES
+    )
+
+
+class _Need(NamedTuple):
+    """An output that an alarm must cover."""
+
+    output: Any
+    excuse: Excuse
+    others: list[Any]
+
+
+@dataclasses.dataclass
+class _Body:
+    """A jaxpr that is being written."""
+
+    constvars: list[Any]
+    consts: list[Any]
+    eqns: list[Any] = dataclasses.field(default_factory=list)
+    masked: set[Any] = dataclasses.field(default_factory=set)
+    needs: list[_Need] = dataclasses.field(default_factory=list)
+
+    def is_masked(self, atom: Any) -> bool:
+        return is_literal_mask(atom.val) if isinstance(atom, Literal) else atom in self.masked
+
+
+@dataclasses.dataclass
+class Editor:
+    """Adds a `watch_p` to each operation, or with `alarm`, one `alarm_p` to each jaxpr."""
+
+    options: Options
+    selection: Selection
+    inbox: Inbox | None
+    alarm: bool = False
+    counts: collections.Counter[tuple[str, str]] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+    checks: int = 0  # the operations that were selected
+    changed: bool = False
+
+    def program(
+        self,
+        op: str,
+        params: dict[str, Any],
+        masked: list[bool],
+        context: Context,
+        times: int = 1,
+        *,
+        outputs_are_read: bool = False,
+    ) -> tuple[dict[str, Any], list[bool]]:
+        """Edit the jaxprs of one of `PROGRAMS`. Return its parameters, and its masked outputs."""
+        if op == "cond":
+            edits = [self._jaxpr(b, masked[1:], context, times) for b in params["branches"]]
+            results = list(map(any, zip(*(edit[1] for edit in edits), strict=True)))
+            return params | {"branches": tuple(edit[0] for edit in edits)}, results
+        if op == "scan":
+            start, count = equations.scan_layout(params)
+            edited, results = self._loop(
+                params["jaxpr"], masked, start, count, context, times * params["length"]
+            )
+            return params | {"jaxpr": edited}, results
+        if op == "while":
+            first, start = params["cond_nconsts"], params["body_nconsts"]
+            count = len(masked) - first - start
+            body, results = self._loop(
+                params["body_jaxpr"], masked[first:], start, count, context, times
+            )
+            test = params["cond_jaxpr"]
+            # JAX refuses a callback in a test that differs between lanes, or may come to.
+            if self.inbox is not None and not test.out_avals[0].shape:
+                test, _ = self._jaxpr(test, masked[:first] + results, context, times)
+            return params | {"body_jaxpr": body, "cond_jaxpr": test}, results
+        key = CALLS.get(op, "jaxpr")
+        edited, results = self._jaxpr(
+            params[key], masked, context, times, outputs_are_read and op == "jit"
+        )
+        return params | {key: edited}, results
+
+    def spots(
+        self, op: str, operands: Sequence[Any], masked: Sequence[bool], context: Context
+    ) -> tuple[Spot, list[int]] | None:
+        """Return the check of an operation's outputs and the operands it takes, if one is due."""
+        if op in MOVES or not self.selection.takes(op, context.where) or context.is_a_check():
+            return None
+        self.checks += 1
+        excuse, taken = excuse_for(op, operands, masked)
+        if self.options.dump_dir is not None and not self.alarm:
+            taken += [i for i, x in enumerate(operands) if equations.holds_numbers(x)]
+        return Spot(op, context.where(), self.options, excuse, self.inbox), taken
+
+    def _loop(
+        self, body: Any, masked: list[bool], start: int, count: int, context: Context, times: int
+    ) -> tuple[Any, list[bool]]:
+        """Edit a loop's body, again if it turns out that a carry comes to hold a mask."""
+        while True:
+            counts = self.counts.copy()
+            edited, results = self._jaxpr(body, masked, context, times)
+            carried = list(map(any, zip(masked[start : start + count], results, strict=False)))
+            if carried == masked[start : start + count]:
+                return edited, carried + results[count:]
+            self.counts, masked = counts, masked[:start] + carried + masked[start + count :]
+
+    def _jaxpr(
+        self,
+        program: Any,
+        masked: list[bool],
+        context: Context,
+        times: int,
+        outputs_are_read: bool = False,
+    ) -> tuple[Any, list[bool]]:
+        jaxpr, consts = equations.opened(program)
+        body = _Body(list(jaxpr.constvars), consts)
+        body.masked.update(
+            v for v, is_masked in zip(jaxpr.invars, masked, strict=True) if is_masked
+        )
+        body.masked.update(
+            v for v, x in zip(jaxpr.constvars, consts, strict=False) if is_literal_mask(x)
+        )
+        outvars = self._copy(body, jaxpr, None, context, times)
+        if self.alarm and (
+            needs := _uncovered(body, outvars if outputs_are_read else [], self.options)
+        ):
+            arrays = [x for need in needs for x in (need.output, *need.others)]
+            excuses = tuple(need.excuse for need in needs)
+            allow, inbox = self.options.allow, self.inbox
+            self._add(body, alarm_p, arrays, [], excuses=excuses, allow=allow, inbox=inbox)
+        calls_back = any(callback_effects() <= eqn.effects for eqn in body.eqns)
+        edited = jaxpr.replace(
+            constvars=body.constvars,
+            eqns=body.eqns,
+            outvars=outvars,
+            effects=jaxpr.effects | callback_effects() if calls_back else jaxpr.effects,
+            debug_info=jaxpr.debug_info,
+        )
+        return equations.closed_like(program, edited, body.consts), list(
+            map(body.is_masked, outvars)
+        )
+
+    def _copy(
+        self, body: _Body, jaxpr: Any, inlined: dict[Any, Any] | None, outer: Context, times: int
+    ) -> list[Any]:
+        """Write the equations of `jaxpr`, under new names if its inputs are `inlined`."""
+        names = dict(inlined or {})
+
+        def named(atoms: Sequence[Any]) -> list[Any]:
+            return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
+
+        for eqn in jaxpr.eqns:
+            op, invars, context = (
+                eqn.primitive.name,
+                named(eqn.invars),
+                outer.within(eqn.source_info),
+            )
+            masked = list(map(body.is_masked, invars))
+            avals = [x.aval for x in invars]
+            if self.alarm and _can_inline(eqn):
+                # So that one alarm serves the many small functions that a program is made of.
+                inner = equations.opened(eqn.params[CALLS[op]])[0]
+                results = self._copy(
+                    body, inner, dict(zip(inner.invars, invars, strict=True)), context, times
+                )
+                names.update(zip(eqn.outvars, results, strict=True))
+                continue
+            outvars = [
+                Var(v.aval) if inlined is not None or isinstance(v, DropVar) else v
+                for v in eqn.outvars
+            ]
+            originals = eqn.outvars
+            eqn, spot = eqn.replace(invars=invars, outvars=outvars), None
+            if op in equations.PROGRAMS and not context.is_a_check():
+                params, results = self.program(
+                    op, eqn.params, masked, context.calling(eqn.params), times
+                )
+                eqn = eqn.replace(
+                    params=params, effects=eqn.effects | equations.callbacks_in(params)
+                )
+            else:
+                results = [stays_masked(op, masked)] * len(outvars)
+                if outvars and hasattr(outvars[0].aval, "dtype") and not context.is_a_check():
+                    self.counts[op, dtype_name(outvars[0].aval.dtype)] += times
+                    spot = self.spots(op, avals, masked, context)
+            body.eqns.append(eqn)
+            for old, output, is_masked in zip(originals, outvars, results, strict=True):
+                names[old] = output
+                if not is_inexact(output.aval):
+                    continue
+                if spot is not None:
+                    others = [invars[i] for i in spot[1]]
+                    if self.alarm:
+                        body.needs.append(_Need(output, spot[0].excuse, others))
+                    else:
+                        names[old] = Var(output.aval)
+                        self._add(body, watch_p, [output, *others], [names[old]], spot=spot[0])
+                if is_masked:
+                    body.masked.add(names[old])
+        return named(jaxpr.outvars)
+
+    def _add(
+        self, body: _Body, primitive: Any, invars: list[Any], outvars: list[Any], **params: Any
+    ) -> None:
+        self.changed, last = True, body.eqns[-1]
+        effects = callback_effects()
+        body.eqns.append(
+            new_jaxpr_eqn(invars, outvars, primitive, params, effects, last.source_info, last.ctx)
+        )
+
+
+def _can_inline(eqn: Any) -> bool:
+    op = eqn.primitive.name
+    if (
+        op not in CALLS
+        or op == "remat2"
+        or eqn.effects
+        or equations.opened(eqn.params[CALLS[op]])[1]
+    ):
+        return False
+    constraints = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
+    given = (value for key in constraints for value in eqn.params.get(key, ()))
+    return not any(
+        hasattr(value, "memory_kind") or hasattr(value, "major_to_minor") for value in given
+    )
+
+
+def _uncovered(body: _Body, read: list[Any], options: Options) -> list[_Need]:
+    """Leave out each output whose NaN or Inf is sure to show in another that is looked at."""
+    covered = {x for x in read if isinstance(x, Var) and x not in body.masked}
+    needs = {need.output: need for need in body.needs}
+    left = []
+    for eqn in reversed(body.eqns):
+        for output in eqn.outvars:
+            if output in needs and output not in covered:
+                left.append(needs[output])
+                if needs[output].excuse.what == "none":
+                    covered.add(output)
+        # What is allowed could hide what is not: Inf may turn into NaN, and +Inf into -Inf.
+        if not options.allow and eqn.outvars and eqn.outvars[0] in covered:
+            covered.update(x for x in _absorbed(eqn) if isinstance(x, Var))
+    return left[::-1]
+
+
+def _absorbed(eqn: Any) -> list[Any]:
+    op, output = eqn.primitive.name, eqn.outvars[0].aval
+    if (
+        op not in _ABSORBING
+        or not output.size
+        or not is_inexact(output)
+        or output.dtype.itemsize < 2
+    ):
+        return []
+    if any(x.aval.dtype.kind == "c" for x in eqn.invars if is_inexact(x.aval)):
+        return []  # a cast drops the imaginary part
+    if op == "integer_pow" and eqn.params["y"] <= 0:
+        return []
+    return list(eqn.invars[: 1 if op == "div" else None])

@@ -1,0 +1,209 @@
+"""The two primitives that `watch` adds to compiled programs.
+
+`alarm_p` only says that something is wrong, and costs little to compile or run. `watch_p` reports
+one output of one operation, and passes it on.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ...core.stats import Stats
+from ...measuring import measure
+from ...reporting.errors import NonFiniteError
+from ...reporting.options import Options
+from ...reporting.report import largest_finite
+from ...tracing.frames import Where
+from ...tracing.watching import tell
+from . import delivery
+from .probe import KINDS, Check, callback_effects, check_p, lanes_first, placement, suspect
+from .reduction import holds, standard_promotion
+
+_MAX_IGNORED = 1000  # callbacks after the first failure, before a loop is stopped
+
+
+class Excuse(NamedTuple):
+    """Which non-finite elements of an output only carry a literal along."""
+
+    # "none"; "inf": every infinity; "masks": the infinities where those of the masks that follow
+    # the output are; "same": whatever the one that follows it has too.
+    what: str = "none"
+    arrays: int = 0  # how many follow
+
+
+@dataclasses.dataclass(eq=False)
+class Inbox:
+    """Where the callbacks of one program leave what they found, for the call that waits."""
+
+    alarms: int = 0
+    findings: int = 0
+    error: NonFiniteError | None = None
+    ignored: int = 0
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Spot:
+    """An operation's output, as far as it is known before any value is."""
+
+    op: str
+    where: Where
+    options: Options
+    excuse: Excuse
+    inbox: Inbox | None  # None if no call waits, because the program is part of a larger one
+
+    def __repr__(self) -> str:  # as a jaxpr shows it
+        return f"{self.op}:{self.options.level}"
+
+
+def _unexcused(excuse: Excuse, output: Any, others: Sequence[Any]) -> Any:
+    """Return `output` with zeros in place of what is excused."""
+    if excuse.what == "none":
+        return output
+    if excuse.what == "same":
+        return jnp.where(jnp.isfinite(others[0]), output, 0)
+    excused = jnp.isinf(output)
+    if excuse.what == "masks":
+        masks = [jnp.isinf(x) if _spreads_to(x, output) else jnp.isinf(x).any() for x in others]
+        excused &= functools.reduce(jnp.logical_or, masks)
+    return jnp.where(excused, jnp.zeros_like(output), output)
+
+
+def _spreads_to(x: Any, output: Any) -> bool:
+    return x.ndim == output.ndim and all(
+        a in (1, b) for a, b in zip(x.shape, output.shape, strict=True)
+    )
+
+
+def _effectful(name: str, results: int, stage: Callable[..., Any], now: Callable[..., None]) -> Any:
+    """Make a primitive that may call back, and whose `results` are its first operands."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def evaluate(*arrays: Any, **params: Any) -> Any:
+        now(*arrays, **params)
+        return arrays[:results]
+
+    def differentiate(primals: Any, tangents: Any, **params: Any) -> Any:
+        return primitive.bind(*primals, **params), tangents[:results]
+
+    def transpose(cotangents: Any, *arrays: Any, **params: Any) -> Any:
+        return [*cotangents, *[None] * (len(arrays) - results)]
+
+    def batch(arrays: Any, axes: Any, **params: Any) -> Any:
+        outputs = primitive.bind(*lanes_first(arrays, axes), **params)
+        return outputs, [None if axis is None else 0 for axis in axes[:results]]
+
+    def lower(ctx: Any, *arrays: Any, **params: Any) -> Any:
+        staged = functools.partial(stage, *placement(ctx), **params)
+        with standard_promotion():
+            return mlir.lower_fun(staged, multiple_results=True)(ctx, *arrays)
+
+    primitive.def_impl(evaluate)
+    primitive.def_effectful_abstract_eval(lambda *xs, **_: (xs[:results], callback_effects()))
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = differentiate, transpose
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, lower)
+    return primitive
+
+
+def _any_suspect(arrays: Sequence[Any], excuses: Sequence[Excuse], allow: frozenset[str]) -> Any:
+    remaining, flags = iter(arrays), []
+    for excuse in excuses:
+        output, others = next(remaining), [next(remaining) for _ in range(excuse.arrays)]
+        flags.append(suspect(_unexcused(excuse, output, others), KINDS - allow))
+    return functools.reduce(jnp.logical_or, flags)
+
+
+def _ring(inbox: Inbox) -> None:
+    inbox.alarms += 1
+
+
+def _stage_alarm(device: str, program: Any, *arrays: Any, inbox: Inbox, **test: Any) -> list[Any]:
+    ring = functools.partial(jax.debug.callback, lambda: _ring(inbox))
+    lax.cond(_any_suspect(arrays, **test), ring, lambda: None)
+    return []
+
+
+def _alarm_now(*arrays: Any, inbox: Inbox, **test: Any) -> None:
+    if _any_suspect(arrays, **test):
+        _ring(inbox)
+
+
+def _stage_watch(
+    device: str, program: delivery.Program, output: Any, *rest: Any, spot: Spot
+) -> list[Any]:
+    options, excuse = spot.options, spot.excuse
+    kinds, operands = KINDS - options.allow, rest[excuse.arrays :]
+    if options.level in ("overflow", "all") and device != "cpu":
+        # Sound arrays are logged too, so they are reduced where they are.
+        allow = options.allow if excuse.what == "none" else options.allow | {"+inf", "-inf"}
+        site, lenient = spot.where.site(spot.op), options._replace(allow=allow)
+        check_p.bind(output, check=Check(spot.where.scope or None, None, (), site, lenient))
+        return [output]
+    remainder = _unexcused(excuse, output, rest[: excuse.arrays])
+
+    def branch(taken: bool) -> bool:
+        if taken or options.level == "all":
+            offends = True if excuse.what == "none" else holds(remainder, kinds)
+            on_host = functools.partial(_on_host, spot, device, program)
+            jax.debug.callback(on_host, offends, output, *operands)
+        return taken
+
+    if options.level == "overflow":
+        gate = holds(remainder, kinds, largest_finite(options.target))
+    else:
+        gate = suspect(remainder, kinds)
+    taken = lax.cond(gate, lambda: branch(True), lambda: branch(False))
+    # The compiler cannot see that this changes nothing, so whatever reads the output waits for
+    # its callback, and the operation that made a value is reported before those that carry it.
+    return [jnp.where(taken == gate, output, jnp.zeros_like(output))]
+
+
+def _watch_now(output: Any, *rest: Any, spot: Spot) -> None:
+    excuse, output = spot.excuse, jnp.asarray(output)
+    s = measure(output, None, False)
+    if s.ok and spot.options.level in ("abort", "report"):
+        return
+    with standard_promotion():
+        offends = holds(_unexcused(excuse, output, rest[: excuse.arrays]), KINDS)
+    if error := _report(spot, s, bool(offends), output, rest[excuse.arrays :]):
+        raise error
+
+
+def _report(spot: Spot, s: Stats, offends: bool, output: Any, operands: Sequence[Any]) -> Any:
+    if spot.inbox is not None and offends and not s.ok:
+        spot.inbox.findings += 1
+    return tell(s, output, spot.op, spot.where, operands, spot.options, excused=not offends)
+
+
+def _on_host(
+    spot: Spot, device: str, program: delivery.Program, offends: Any, output: Any, *operands: Any
+) -> None:
+    inbox = spot.inbox
+    if inbox is not None and inbox.error is not None:
+        inbox.ignored += 1
+        if inbox.ignored > _MAX_IGNORED and program.on_one_device:
+            delivery.fail(inbox.error, program)
+        return
+    output = np.asarray(output)
+    s = measure(output, None, False)
+    s = Stats(None, s._description._replace(backend="jax", device=device), s._partial)
+    if error := _report(spot, s, bool(offends), output, [np.asarray(x) for x in operands]):
+        if inbox is None:
+            delivery.fail(error, program)
+        else:
+            inbox.error = error
+
+
+alarm_p = _effectful("arraycheck_alarm", 0, _stage_alarm, _alarm_now)
+watch_p = _effectful("arraycheck_watch", 1, _stage_watch, _watch_now)

@@ -1,0 +1,212 @@
+"""JAX's part in tracing: a trace with no tracers of its own, which sees every primitive bound."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import set_current_trace, take_current_trace
+
+from ...kernels.host import HostArray
+from ...tracing.hooks import Hooks, Listener, Place
+from ...tracing.masks import Mark
+from ...tracing.tape import Tape
+from ...tracing.watching import Watching
+from .. import numpy_hooks
+from . import delivery, equations
+from .calls import call_of
+from .editing import is_literal_mask
+from .equations import Context, bound
+from .recording import record_program
+from .watching import Program, stage_check
+
+
+class _Hook(jax.core.Trace):  # type: ignore[misc]
+    """Hands each primitive on to the trace that was current, so plain arrays stay plain."""
+
+    def __init__(self, parent: Any, listener: Listener) -> None:
+        self.parent, self.listener = parent, listener
+        super().__init__()
+        self.requires_low = parent.requires_low
+        with jax.core.eval_context(), take_current_trace() as evaluating:
+            self.has_values = parent is evaluating or getattr(parent, "has_values", False)
+
+    # Flax NNX refuses to update a variable under another trace than the one that it was made
+    # under. Since this one changes no value, it answers that question as its parent.
+    @property
+    def _weakref(self) -> Any:
+        trace, asked = self, sys._getframe(1).f_code.co_name == "get_opaque_trace_state"
+        while asked and isinstance(trace, _Hook):
+            trace = trace.parent
+        return self._reference if trace is self else trace._weakref
+
+    @_weakref.setter
+    def _weakref(self, reference: Any) -> None:
+        self._reference = reference
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.parent, name)
+
+    def stage_value(self, value: Any) -> Any:
+        if isinstance(value, jax.Array) and self.has_values:
+            return value
+        with set_current_trace(self.parent):
+            staged = self.parent.stage_value(value)
+            if self.has_values and self._wants():
+                run = lambda xs: [jnp.asarray(xs[0])]  # noqa: E731
+                self.listener.after(call_of(HOOKS, "stage", run, [value], _where), [staged])
+            elif isinstance(self.listener, Watching) and is_literal_mask(value):
+                self.listener.marks.put(HOOKS, staged, Mark.MASK)
+        return staged
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        with set_current_trace(self.parent):
+            outputs = self._process(primitive, operands, params)
+        return outputs if primitive.multiple_results else outputs[0]
+
+    def _process(self, primitive: Any, operands: Any, params: Any) -> list[Any]:
+        op, listener = primitive.name, self.listener
+        if op.startswith("arraycheck_") or not self._wants():
+            return bound(primitive, params, operands)
+        if op not in equations.PROGRAMS:
+            run = functools.partial(bound, primitive, params)
+            return self._told(op, run, operands, run(operands))
+        if isinstance(listener, Watching):
+            program = Program(HOOKS, listener, primitive, params, operands)
+            return program.run() if self.has_values else program.stage()
+        assert isinstance(listener, Tape)
+        return record_program(HOOKS, listener, primitive, params, operands)
+
+    def _wants(self) -> bool:
+        if self.has_values:
+            return self.listener.wants()
+        # The step window is applied when the program runs.
+        self.listener.wants()
+        return isinstance(self.listener, Watching)
+
+    def _told(self, op: str, run: Any, operands: Sequence[Any], outputs: list[Any]) -> list[Any]:
+        listener = self.listener
+        if not self.has_values:
+            assert isinstance(listener, Watching)
+            return stage_check(HOOKS, listener, op, operands, outputs)
+        given = set(map(id, operands))
+        new = [x if isinstance(x, jax.Array) and id(x) not in given else None for x in outputs]
+        listener.after(call_of(HOOKS, op, run, operands, _where), new)
+        return outputs
+
+    def _process_call(
+        self, method: str, primitive: Any, function: Any, *rest: Any, **params: Any
+    ) -> Any:
+        if self.has_values:
+            with set_current_trace(
+                self
+            ):  # nothing will differentiate it, so the rule is not needed
+                return function.call_wrapped(*rest[-1])
+        with set_current_trace(self.parent):
+            outputs = getattr(self.parent, method)(primitive, function, *rest, **params)
+            return self._told(primitive.name, None, rest[-1], outputs) if self._wants() else outputs
+
+    process_custom_jvp_call = functools.partialmethod(_process_call, "process_custom_jvp_call")
+    process_custom_vjp_call = functools.partialmethod(_process_call, "process_custom_vjp_call")
+
+    def process_call(self, *args: Any, **params: Any) -> Any:
+        with set_current_trace(self.parent):
+            return self.parent.process_call(*args, **params)
+
+    def process_shard_map(self, primitive: Any, function: Any, operands: Any, **params: Any) -> Any:
+        """Run it under `jit`, where its body becomes a jaxpr like any other."""
+
+        def mapped(*operands: Any) -> Any:
+            results.append(primitive.bind(*operands, subfuns=(function,), **params))
+            return list(results[0])
+
+        results: list[Any] = []
+        with set_current_trace(self):
+            outputs = jax.jit(mapped)(*operands)
+        return results[0].update(outputs)
+
+
+def _where() -> Any:
+    return Context.current().where()
+
+
+_copy_all = jax.jit(lambda arrays: [x.copy() for x in arrays])
+
+
+class JaxHooks(Hooks):
+    """An operand may also be a NumPy array."""
+
+    derives_ahead = True
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        with take_current_trace() as parent:
+            pass
+        with set_current_trace(_Hook(parent, listener)):
+            yield
+
+    def is_array(self, x: Any) -> bool:
+        return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+    def is_inexact(self, x: Any) -> bool:
+        return equations.is_inexact(x)
+
+    def memory(self, x: Any) -> tuple[Any, Place | None]:
+        return numpy_hooks.HOOKS.memory(x) if isinstance(x, np.ndarray) else (x, None)
+
+    def alias(self, x: Any) -> Any:
+        return np.array(x) if isinstance(x, np.ndarray) else x
+
+    def to_host(self, x: Any) -> HostArray:
+        return np.asarray(x)
+
+    def from_host(self, values: HostArray, like: Any) -> Any:
+        placed = isinstance(like, jax.Array) and like.committed
+        return jax.device_put(np.array(values), like.sharding if placed else None)
+
+    def spare(self, arrays: list[Any], *, scarce: bool) -> list[Callable[[], Any] | None]:
+        spares: list[Callable[[], Any] | None] = [None] * len(arrays)
+        groups: dict[Any, list[int]] = {}
+        for i, x in enumerate(arrays):
+            if x.is_deleted():
+                continue
+            if scarce and x.is_fully_addressable and equations.holds_numbers(x) and not x.weak_type:
+                sharding = x.sharding if x.committed else None
+                spares[i] = functools.partial(jax.device_put, np.array(x), sharding)
+            else:
+                groups.setdefault(frozenset(x.sharding.device_set), []).append(i)
+        with jax.core.eval_context():
+            for positions in groups.values():
+                for i, twin in zip(
+                    positions, _copy_all([arrays[i] for i in positions]), strict=True
+                ):
+                    spares[i] = lambda twin=twin: twin  # type: ignore[misc]
+        return spares
+
+    def is_spent(self, x: Any) -> bool:
+        return bool(x.is_deleted())
+
+    def storable(self, x: Any) -> Any:
+        return jax.random.key_data(x) if _is_key(x) else x
+
+    def revived(self, values: HostArray, like: Any) -> Any:
+        if _is_key(like):
+            return jax.random.wrap_key_data(values, impl=jax.random.key_impl(like))
+        return self.from_host(values, like)
+
+    def uncompiled(self, fn: Any) -> contextlib.AbstractContextManager[Any] | None:
+        return jax.disable_jit() if isinstance(fn, type(_copy_all)) else None
+
+    def failure(self, error: Exception) -> Exception | None:
+        return delivery.behind(error)
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
+HOOKS = JaxHooks()

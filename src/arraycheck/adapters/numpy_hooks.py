@@ -1,0 +1,170 @@
+"""NumPy's part in tracing."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..kernels.host import HostArray
+from ..tracing import frames
+from ..tracing.hooks import Generator, Listener, Place
+from .following import Following, add_hooks
+
+_MAX_FINGERPRINTED = 1 << 16  # elements; a larger array is only kept from being written in a replay
+_OPERATORS = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "power",
+}
+
+
+class FollowedArray(np.ndarray[Any, Any]):
+    """Stands in for an array while a function is traced."""
+
+    _listeners: tuple[Listener, ...] = ()
+    _original: HostArray | None = None
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self._listeners = getattr(parent, "_listeners", ())
+
+
+class NumPyHooks(Following):
+    """A scalar is followed too, by a subclass of its own type that keeps it in a 0-d array."""
+
+    array_type = np.ndarray
+    folder = frames.folder_of(np.__file__)
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        def glimpse(what: str, flag: int) -> None:
+            where = self.where()
+            for kind, bits in (("inf", 0b0011), ("nan", 0b1000)):
+                if flag & bits:
+                    listener.glimpsed(kind, what, where)
+
+        # The processor's flags tell of what is computed from plain arrays, though not which.
+        flags = np.errstate(call=glimpse, divide="call", over="call", invalid="call")
+        with (
+            super().listening(listener),
+            flags if listener.wants_glimpses else contextlib.nullcontext(),
+        ):
+            yield
+
+    def wrap(self, x: Any, listeners: tuple[Listener, ...]) -> Any:
+        stand_in: Any
+        if type(x) is np.ndarray:
+            stand_in = x.view(FollowedArray)
+            stand_in._original = x
+        elif type(x) in _SCALARS:
+            stand_in = _SCALARS[type(x)](x)
+            stand_in._original = np.asarray(x)
+        else:
+            return x
+        stand_in._listeners = listeners
+        return stand_in
+
+    def follow(self, x: Any, listener: Listener) -> Any:
+        stand_in = super().follow(x, listener)
+        if isinstance(x, np.generic) and stand_in is not x and type(x) not in _SCALARS:
+            return _rescaled(x, stand_in._listeners)
+        return stand_in
+
+    def release(self, x: Any, listener: Listener) -> Any:
+        released = super().release(x, listener)
+        if isinstance(x, np.generic) and isinstance(released, FollowedArray):
+            return _rescaled(x, released._listeners)
+        return released
+
+    def strip(self, x: Any) -> Any:
+        original = x._original
+        if original is None or (original.shape, original.dtype) != (x.shape, x.dtype):
+            return np.ndarray.view(x, np.ndarray)
+        return original
+
+    def plain(self, x: Any) -> Any:
+        return self.strip(x)[()] if isinstance(x, np.generic) else self.strip(x)
+
+    def memory(self, x: Any) -> tuple[Any, Place | None]:
+        if isinstance(x, np.generic):
+            if not isinstance(x, self.stand_in_types):
+                return x, None
+            x = self.strip(x)
+        owner = link = x
+        while (link := getattr(link, "base", None)) is not None:
+            owner = link if isinstance(link, np.ndarray) else owner
+        return owner, Place(x.__array_interface__["data"][0], x.shape, x.strides, x.itemsize)
+
+    def to_host(self, x: Any) -> HostArray:
+        return np.asarray(x)
+
+    def from_host(self, values: HostArray, like: Any) -> Any:
+        return values[()] if isinstance(like, np.generic) else values
+
+    def version(self, x: Any) -> object:
+        if not isinstance(x, np.ndarray) or x.size > _MAX_FINGERPRINTED or x.dtype.kind == "O":
+            return None
+        return hash(np.asarray(x).tobytes())
+
+    @contextlib.contextmanager
+    def protected(self, arrays: list[Any]) -> Iterator[None]:
+        writable = [x for x in arrays if isinstance(x, np.ndarray) and x.flags.writeable]
+        try:
+            for x in writable:
+                x.flags.writeable = False
+            yield
+        finally:
+            # A view can be made writable only after its base.
+            for x in sorted(writable, key=lambda x: x.base is not None):
+                with contextlib.suppress(ValueError):
+                    x.flags.writeable = True
+
+    def generators(self) -> dict[str, Generator]:
+        return {"numpy": Generator(lambda: np.random.get_state(legacy=False), np.random.set_state)}
+
+    def generator(self, x: Any) -> Generator | None:
+        if type(x).__module__.startswith("numpy.random"):
+            if isinstance(x, np.random.RandomState):
+                return Generator(lambda: x.get_state(legacy=False), x.set_state)
+            if isinstance(bits := getattr(x, "bit_generator", x), np.random.BitGenerator):
+                return Generator(lambda: bits.state, lambda state: setattr(bits, "state", state))
+        return None
+
+
+def _rescaled(x: Any, listeners: tuple[Listener, ...]) -> Any:
+    """Return a stand-in for a stand-in's scalar, with the same memory."""
+    twin = type(x)(x._original[()])
+    twin._original, twin._listeners = x._original, listeners
+    return twin
+
+
+def _scalar_type(base: Any) -> Any:
+    def arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[..., Any]:
+        function = getattr(operator, name)
+
+        def hooked(self: Any, *others: Any) -> Any:
+            args = (*others, self) if swapped else (self, *others)
+            return HOOKS.run(op, function, args, {}, elementwise=True)
+
+        return hooked
+
+    methods = {f"__{name}__": arithmetic(name, op) for name, op in _OPERATORS.items()}
+    methods |= {f"__r{n}__": arithmetic(n, op, swapped=True) for n, op in _OPERATORS.items()}
+    methods |= {"__neg__": arithmetic("neg", "negative"), "__abs__": arithmetic("abs", "absolute")}
+    cls = type(base.__name__, (base,), {**methods, "_listeners": (), "__module__": __name__})
+    add_hooks(cls, HOOKS)
+    return cls
+
+
+HOOKS = NumPyHooks()
+add_hooks(FollowedArray, HOOKS)
+_SCALARS = {
+    base: _scalar_type(base)
+    for base in (np.float16, np.float32, np.float64, np.complex64, np.complex128)
+}
+HOOKS.stand_in_types = (FollowedArray, *_SCALARS.values())

@@ -1,0 +1,120 @@
+"""Where a dispatched operation comes from: its module, and in a backward pass its forward line."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+from torch.utils.module_tracker import ModuleTracker
+
+from ...core.trees import join
+from ...tracing import frames
+from ...tracing.frames import Where
+from ...tracing.memory import ByOwner
+
+_TORCH = frames.folder_of(torch.__file__)
+_ENGINE = f"{_TORCH}autograd{os.sep}__init__.py"
+_CHECKPOINT = f"{_TORCH}utils{os.sep}checkpoint.py"
+_OPTIMIZERS = f"{_TORCH}optim{os.sep}"
+
+_tracker = ModuleTracker()  # never entered: it is the public way to ask if this is a backward pass
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[tuple[str, tuple[str, ...]]] = []  # each one's path, and the classes
+        self.node: Where | None = None  # of the autograd node that ran last
+        self.in_node = False
+        self.untagged: tuple[Sequence[Any], Where] | None = None
+
+
+class Context:
+    """Follows modules and autograd nodes as they run."""
+
+    def __init__(self) -> None:
+        self._thread = _Thread()
+        self._paths: ByOwner[str] = ByOwner()
+        self._key = object()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Follow the modules that are called."""
+        with (
+            modules.register_module_forward_pre_hook(self._enter),
+            modules.register_module_forward_hook(self._leave, always_call=True),
+        ):
+            try:
+                yield
+            finally:
+                self._thread.untagged = None
+
+    def where(self, op: str = "") -> Where:
+        """Return the circumstances of the operation that is being dispatched."""
+        thread, stack = self._thread, frames.current()
+        scope, classes = thread.modules[-1] if thread.modules else ("", ())
+        if not _tracker.is_bw:
+            if not scope and any(code.co_filename.startswith(_OPTIMIZERS) for code, _ in stack):
+                scope = "optimizer"
+            return Where(frames.outside(stack, _TORCH), "forward", scope, classes)
+
+        files = [code.co_filename for code, _ in stack]
+        depth = files.index(_ENGINE) if _ENGINE in files else len(files)
+        if _CHECKPOINT in files[:depth] and torch.is_grad_enabled():
+            return Where(frames.outside(stack, _TORCH), "forward", scope, classes)
+        # Between nodes, the engine sums the gradients that the last one gave.
+        if thread.node is None or not (thread.in_node or op in ("add", "add_", "detach", "copy_")):
+            inside = any(map(frames.is_users, files[:depth]))
+            return Where(frames.outside(stack, _TORCH), "backward", sure=inside)
+        # A hook, or the backward method of a Function, has lines of its own.
+        own = frames.outside(stack[:depth], _TORCH)
+        return thread.node._replace(frames=own + thread.node.frames)
+
+    def ran(self, op: str, outputs: Sequence[Any]) -> None:
+        """Remember an operation until the next, when autograd will have given it a node."""
+        if torch.is_grad_enabled() or not (_tracker.is_bw or torch.is_inference_mode_enabled()):
+            where = self.where()._replace(phase="backward", derivative_of=op)
+            self._thread.untagged = outputs, where
+
+    def tag(self) -> None:
+        """Make the last operation's node announce itself when it runs."""
+        thread = self._thread
+        if thread.untagged is None:
+            return
+        (outputs, where), thread.untagged = thread.untagged, None
+        for output in outputs:
+            try:
+                node = output.grad_fn
+            except RuntimeError:  # a view that autograd can no longer account for
+                continue
+            while node is not None and self._key not in node.metadata:
+                node.metadata[self._key] = True
+                node.register_prehook(functools.partial(self._enter_node, where))
+                node.register_hook(self._leave_node)
+                # A write through a view has its node on the base.
+                node = node.next_functions[0][0]
+                if node is not None and "CopySlices" not in node.name():
+                    break
+
+    def _enter_node(self, where: Where, gradients: Any) -> None:
+        self._thread.node, self._thread.in_node = where, True
+
+    def _leave_node(self, inputs: Any, outputs: Any) -> None:
+        self._thread.in_node = False
+
+    def _enter(self, module: Any, args: Any) -> None:
+        stack, name = self._thread.modules, type(module).__name__
+        outer, classes = stack[-1] if stack else ("", ())
+        path = self._paths.get(module)
+        if path is None or (not stack and path == ""):
+            path = join(outer, name) if stack else ""
+            for inner, child in module.named_modules():
+                self._paths.put(child, join(path, inner))
+        stack.append((path or name, (*classes, name)))
+
+    def _leave(self, module: Any, args: Any, output: Any) -> None:
+        if self._thread.modules:
+            self._thread.modules.pop()

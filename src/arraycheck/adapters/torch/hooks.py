@@ -1,0 +1,201 @@
+"""PyTorch's part in tracing: a dispatch mode, which sees forward, backward and optimizer alike."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...kernels.host import HostArray
+from ...tracing.hooks import Call, Generator, Hooks, Kind, Listener, Place
+from ..templates import filled, flattened, hollowed
+from .context import Context
+from .operations import Operation, describe
+from .tensors import storage_of
+
+
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, listener: Listener, context: Context) -> None:
+        super().__init__()
+        self.listener, self.context = listener, context
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        listener, context, kwargs = self.listener, self.context, kwargs or {}
+        context.tag()
+        if not listener.wants():
+            return function(*args, **kwargs)
+        operation = describe(function)
+        if operation.kind is None:
+            result = function(*args, **kwargs)
+            if outputs := _tensors(result):
+                listener.viewed(operation.name, outputs[0])
+        else:
+            call = _call(function, operation, args, kwargs, context)
+            if call.writes:
+                listener.before(call)
+            result = function(*args, **kwargs)
+            outputs = _outputs(operation, result, call.writes)
+            listener.after(call, outputs)
+        context.ran(operation.name, outputs)
+        return result
+
+
+def _tensors(result: Any) -> list[Any]:
+    if isinstance(result, torch.Tensor):
+        return [result]
+    return [x for x in flattened(result) if isinstance(x, torch.Tensor)]
+
+
+def _outputs(operation: Operation, result: Any, writes: Sequence[Any]) -> list[Any]:
+    outputs = _tensors(result)[: 1 if operation.first_output_only else None]
+    returned = set(map(id, outputs))
+    return outputs + [x for x in writes if id(x) not in returned]
+
+
+def _is_operand(x: Any) -> bool:
+    return isinstance(x, (torch.Tensor, float, complex))
+
+
+class _Scratch:
+    """The place of an argument that is written and not read."""
+
+    def __init__(self, x: Any) -> None:
+        self.make = functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
+
+
+def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: Context) -> Call:
+    bookkeeping = operation.is_batch_norm and bool(args[5])
+    written = frozenset((3, 4)) if bookkeeping else operation.written
+    operands: list[Any] = []
+    updates: list[int] = []
+    writes: list[Any] = []
+    template: dict[int | str, Any] = {}
+    for key, argument in (*enumerate(args), *kwargs.items()):
+        if key in written:
+            writes += _tensors(argument)
+        if (
+            key in operation.unread
+            and isinstance(argument, torch.Tensor)
+            and not argument.is_nested
+        ):
+            template[key] = _Scratch(argument)
+            continue
+        start = len(operands)
+        template[key] = hollowed(argument, _is_operand, operands)
+        if key in written:
+            updates += range(start, len(operands))
+
+    def rerun(others: Sequence[Any]) -> list[Any]:
+        given = {
+            key: part.make() if isinstance(part, _Scratch) else filled(part, others)
+            for key, part in template.items()
+        }
+        positional = [part for key, part in given.items() if isinstance(key, int)]
+        named = {key: part for key, part in given.items() if isinstance(key, str)}
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _same_random_state(operation):
+            result = function(*positional, **named)
+        return _outputs(operation, result, _tensors([given[k] for k in given if k in written]))
+
+    kind = operation.kind
+    assert kind is not None
+    if kind is Kind.IMPORTS and not args[0].ndim:
+        kind = Kind.FILLS  # as from torch.tensor(float("-inf"))
+    where = functools.partial(context.where, operation.name)
+    if writes and operation.name == "add_" and not writes[0].ndim:  # its count of batches
+        bookkeeping = any("BatchNorm" in name for name in where().classes[-1:])
+    elementwise, random = operation.elementwise, operation.random
+    return Call(
+        HOOKS, operation.name, kind, operands, rerun, where, updates, writes, elementwise, random,
+        bookkeeping,
+    )  # fmt: skip
+
+
+@contextlib.contextmanager
+def _same_random_state(operation: Operation) -> Iterator[None]:
+    generators = HOOKS.generators().values() if operation.random else ()
+    states = [(generator, generator.save()) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.restore(state)
+
+
+def _generator(source: Any) -> Generator:
+    return Generator(
+        lambda: source.get_state().numpy(),
+        lambda state: source.set_state(torch.from_numpy(np.array(state, np.uint8))),
+    )
+
+
+class TorchHooks(Hooks):
+    """A tensor's history goes by its storage, so views and writes through them need no rule."""
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        context = Context()
+        with context.following(), _Mode(listener, context):
+            yield
+
+    def is_inexact(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and (x.dtype.is_floating_point or x.dtype.is_complex)
+
+    def memory(self, x: Any) -> tuple[Any, Place | None]:
+        plain = isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
+        storage = storage_of(x) if plain else None
+        if storage is None:
+            return x, None
+        size = x.element_size()
+        strides = tuple([stride * size for stride in x.stride()])
+        return storage, Place(x.storage_offset() * size, tuple(x.shape), strides, size)
+
+    def alias(self, x: Any) -> Any:
+        return x.detach()
+
+    def copy(self, x: Any) -> Any:
+        return x.detach().clone()
+
+    def overwrite(self, x: Any, earlier: Any) -> None:
+        x.detach().copy_(earlier)
+
+    def element(self, x: Any, index: tuple[int, ...]) -> Any:
+        return x[index].item()
+
+    def from_host(self, values: HostArray, like: Any) -> Any:
+        data = np.array(values, order="C", copy=None if values.flags.writeable else True)
+        if not data.size:
+            return torch.empty(data.shape, dtype=like.dtype, device=like.device)
+        raw = torch.from_numpy(data.reshape(-1).view(np.uint8))
+        return raw.view(like.dtype).reshape(data.shape).to(like.device)
+
+    def revived(self, values: HostArray, like: Any) -> Any:
+        x = self.from_host(values, like)
+        kind = (
+            torch.nn.Parameter
+            if isinstance(like, torch.nn.Parameter)
+            else torch.Tensor.requires_grad_
+        )
+        return kind(x, like.requires_grad)
+
+    def version(self, x: Any) -> object:
+        return x._version if isinstance(x, torch.Tensor) and not x.is_inference() else None
+
+    def generators(self) -> dict[str, Generator]:
+        found = {"torch": _generator(torch.default_generator)}
+        if torch.cuda.is_initialized():
+            for number, source in enumerate(torch.cuda.default_generators):
+                found[f"torch.gpu{number}"] = _generator(source)
+        return found
+
+    def generator(self, x: Any) -> Generator | None:
+        return _generator(x) if isinstance(x, torch.Generator) else None
+
+
+HOOKS = TorchHooks()

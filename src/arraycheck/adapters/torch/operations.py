@@ -1,0 +1,78 @@
+"""What PyTorch's dispatched operations read, write and return."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from ...tracing.hooks import Kind
+
+_KINDS = {
+    **dict.fromkeys(
+        """_to_copy cat clone constant_pad_nd copy diag_embed diagonal_scatter embedding flip gather
+        index index_copy index_fill index_put _index_put_impl index_select masked_fill
+        masked_scatter masked_select put repeat roll scatter select_scatter slice_scatter sort stack
+        take topk tril triu where _foreach_copy""".split(),
+        Kind.MOVES,
+    ),
+    **dict.fromkeys("fill full full_like new_full scalar_tensor".split(), Kind.FILLS),
+    **dict.fromkeys(
+        """empty empty_like empty_permuted empty_strided new_empty new_empty_strided
+        resize resize_as""".split(),
+        Kind.RESERVES,
+    ),
+    "lift_fresh": Kind.IMPORTS,
+}
+_NO_NEW_VALUES = frozenset({"_unsafe_view", "set", "record_stream", "unsafe_split", "unsafe_chunk"})
+_IGNORE_WHAT_THEY_OVERWRITE = frozenset(
+    """bernoulli copy exponential fill normal random uniform zero _foreach_copy
+    _foreach_zero""".split()
+)
+# These also return scratch space for the backward pass, which may hold anything.
+_FIRST_OUTPUT_ONLY = ("_scaled_dot_product_", "_flash_attention_forward", "_efficient_attention_f")
+_FIRST_OUTPUT_ONLY += ("_ctc_loss", "_cudnn_ctc_loss")  # type: ignore[assignment]
+# In training these update their fourth and fifth arguments, though their schemas do not say so.
+_BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
+
+
+class Operation(NamedTuple):
+    """What holds for every call of one overload."""
+
+    name: str
+    kind: Kind | None  # None if it makes no new values
+    written: frozenset[int | str]  # the arguments, by position and by name
+    unread: frozenset[int | str]
+    elementwise: bool = False
+    random: bool = False
+    is_batch_norm: bool = False
+    first_output_only: bool = False
+
+
+@functools.cache
+def describe(function: Any) -> Operation:
+    """Look an overload up."""
+    if not hasattr(function, "overloadpacket"):  # a higher-order operation, such as `cond`
+        return Operation(function.name(), Kind.COMPUTES, frozenset(), frozenset())
+    name, namespace = function.overloadpacket.__name__, function.namespace
+    stem = name.removesuffix("_") if not name.endswith("__") else name
+    kind = _KINDS.get(stem, Kind.COMPUTES) if namespace == "aten" else Kind.COMPUTES
+    viewing = function.is_view or torch.Tag.inplace_view in function.tags or stem in _NO_NEW_VALUES
+    # A collective returns before its output has been written.
+    in_flight = "c10d" in namespace and name != "wait_tensor"
+    written: set[int | str] = set()
+    unread: set[int | str] = set()
+    for position, argument in enumerate(function._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written |= {position, argument.name}
+            if argument.is_out or stem in _IGNORE_WHAT_THEY_OVERWRITE:
+                unread |= {position, argument.name}
+    return Operation(
+        name if namespace == "aten" else f"{namespace}.{name}",
+        None if in_flight or (viewing and kind is Kind.COMPUTES) else kind,
+        frozenset(written),
+        frozenset(unread),
+        elementwise=torch.Tag.pointwise in function.tags,
+        random=torch.Tag.nondeterministic_seeded in function.tags,
+        is_batch_norm=name in _BATCH_NORMS,
+        first_output_only=name.startswith(_FIRST_OUTPUT_ONLY) and "backward" not in name,
+    )

@@ -1,0 +1,198 @@
+"""What an adapter supplies for tracing, and what it tells a listener."""
+
+import abc
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..adapters import registry
+from ..adapters.numpy import NUMPY
+from ..core.blocks import shape_of
+from ..files.tensors import numpy_dtype, tensor_of
+from ..kernels.host import HostArray
+from .frames import Where
+
+
+class Kind(enum.Enum):
+    """What an operation does with values."""
+
+    COMPUTES = enum.auto()
+    MOVES = enum.auto()  # copies, selects, rearranges or casts
+    EXTRACTS = enum.auto()  # takes elements out of an array that was checked as a whole
+    FILLS = enum.auto()  # spreads numbers that the program gave
+    RESERVES = enum.auto()  # leaves memory as it found it
+    IMPORTS = enum.auto()  # makes an array of data from outside the library
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    """One operation."""
+
+    hooks: "Hooks"
+    op: str
+    kind: Kind
+    operands: Sequence[Any]  # the arrays and Python floats that it reads
+    rerun: Callable[[Sequence[Any]], Sequence[Any]]  # it must not keep `operands` alive
+    where: Callable[[], Where]  # valid only while the listener is being told
+    updates: Sequence[int] = ()  # the positions of the operands that it overwrites
+    writes: Sequence[Any] = ()  # every array that it overwrites, whether it reads it or not
+    elementwise: bool = False
+    random: bool = False
+    bookkeeping: bool = False  # what it overwrites has no bearing on the values that it returns
+    state: Any = None  # for the listener, from `before` to `after`
+
+
+class Listener(abc.ABC):
+    """What is told of operations."""
+
+    wants_glimpses = False
+
+    def wants(self) -> bool:
+        """Whether to tell it of the next operation."""
+        return True
+
+    @abc.abstractmethod
+    def before(self, call: Call) -> None:
+        """Hear of an operation that is about to run. Only one that writes need be announced."""
+
+    @abc.abstractmethod
+    def after(self, call: Call, outputs: Sequence[Any]) -> None:
+        """Hear of an operation that has run. Views are left out, or None among `outputs`."""
+
+    def viewed(self, op: str, output: Any) -> None:  # noqa: B027
+        """Hear of an operation that made no new values."""
+
+    def glimpsed(self, kind: str, what: str, where: Where) -> None:  # noqa: B027
+        """Hear that code out of the hooks' sight made a ``"nan"`` or an ``"inf"``."""
+
+
+class Place(NamedTuple):
+    """The layout of an array in its owner's memory, in bytes."""
+
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+
+class Generator(NamedTuple):
+    """A source of random numbers. `restore` also takes a state that has been through JSON."""
+
+    save: Callable[[], Any]
+    restore: Callable[[Any], object]
+
+
+class Hooks:
+    """One library's part in tracing."""
+
+    sees_every_write = True
+    derives_ahead = False  # it computes parts of derivatives during the forward pass
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """Tell `listener` of all that the library does on this thread."""
+        yield
+
+    def follow(self, x: Any, listener: Listener) -> Any:
+        """Return a stand-in for `x` that tells `listener` what is done with it, or `x`."""
+        return x
+
+    def release(self, x: Any, listener: Listener) -> Any:
+        """Return the array that `x` stands in for."""
+        return x
+
+    def is_array(self, x: Any) -> bool:
+        """Whether `x`, which the adapter handles, is an array and not a function or a module."""
+        return hasattr(x, "dtype") and hasattr(x, "shape")
+
+    def is_inexact(self, x: Any) -> bool:
+        """Whether `x` is an array of a dtype that may hold NaN."""
+        raise NotImplementedError
+
+    def memory(self, x: Any) -> tuple[Any, Place | None]:
+        """Return what owns the memory of `x`, and if it can be written to, where `x` is in it."""
+        return x, None
+
+    def alias(self, x: Any) -> Any:
+        """Return a view of `x` that keeps its shape, and nothing alive but its memory."""
+        return x
+
+    def copy(self, x: Any) -> Any:
+        """Return an array with the values of `x` that no later write will reach."""
+        return x
+
+    def overwrite(self, x: Any, earlier: Any) -> None:
+        """Give `x` back the values of its `copy`."""
+        x[...] = earlier
+
+    def to_host(self, x: Any) -> HostArray:
+        """Return the values of `x`, which the caller does not write to."""
+        tensor = tensor_of(x)
+        index = tuple(slice(0, extent) for extent in tensor.shape)
+        return tensor.fetch(index).view(numpy_dtype(tensor.dtype)).reshape(shape_of(index))
+
+    def element(self, x: Any, index: tuple[int, ...]) -> Any:
+        """Return one value of `x`, as a Python number."""
+        return self.to_host(x)[index].item()
+
+    def from_host(self, values: HostArray, like: Any) -> Any:
+        """Return `values` as an array of the type and device of `like`."""
+        raise NotImplementedError
+
+    def version(self, x: Any) -> object:
+        """Return something that changes when `x` is written to, if that is cheap."""
+        return None
+
+    def spare(self, arrays: list[Any], *, scarce: bool) -> list[Callable[[], Any] | None]:
+        """Return what gives back each array that a call may use up, or None for the others.
+
+        With `scarce`, it is not known which will be, so device memory must not be spent.
+        """
+        return [None] * len(arrays)
+
+    def is_spent(self, x: Any) -> bool:
+        """Whether a call has used `x` up."""
+        return False
+
+    @contextlib.contextmanager
+    def protected(self, arrays: list[Any]) -> Iterator[None]:
+        """Make a write to any of `arrays` fail, if the hooks would not see it."""
+        yield
+
+    def generators(self) -> dict[str, Generator]:
+        """Return the library's global sources of random numbers."""
+        return {}
+
+    def generator(self, x: Any) -> Generator | None:
+        """Return `x` as a source of random numbers, if it is one."""
+        return None
+
+    def storable(self, x: Any) -> Any:
+        """Return `x` in a form that `dump` takes."""
+        return x
+
+    def revived(self, values: HostArray, like: Any) -> Any:
+        """Undo `storable`, to give an argument that can take the place of `like`."""
+        return self.from_host(values, like)
+
+    def uncompiled(self, fn: Any) -> contextlib.AbstractContextManager[Any] | None:
+        """If `fn` is compiled, and so safe to call again, return what makes it run as Python."""
+        return None
+
+    def failure(self, error: Exception) -> Exception | None:
+        """Return the failed check that the library has wrapped in `error`, if it has."""
+        return None
+
+
+def hooks_for(x: Any) -> Hooks | None:
+    """Return the hooks of the library that `x` is an array of."""
+    adapter = registry.adapter_for(x)
+    return None if adapter is None else adapter._hooks()
+
+
+def all_hooks() -> list[Hooks]:
+    """Return the hooks of every library that has been imported."""
+    adapters = (NUMPY, *registry.imported())
+    return [hooks for adapter in adapters if (hooks := adapter._hooks()) is not None]

@@ -1,0 +1,153 @@
+"""`locate`."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec
+
+from ..core.stats import Stats
+from ..measuring import open_leaves
+from ..reporting.allow import Allow
+from ..reporting.options import Options, options, resolve
+from . import frames, results, session, values
+from .explain import explain
+from .frames import Where
+from .hooks import hooks_for
+from .origin import Origin
+from .reach import Reach
+from .search import Finding, Search
+from .tape import Source, Tape
+from .values import Index
+
+P = ParamSpec("P")
+
+_MAX_TRAILS = 8
+_MAX_UNCOMPILED = 20_000  # operations
+
+
+def locate(fn: Callable[P, Any] | None = None, *, allow: Allow = ()) -> Any:
+    """Wrap a function, to find the operation that made the NaN or Inf in its result.
+
+    The wrapper calls `fn` once, and returns an `Origin`, or None if the result is finite. One
+    element is followed back, so a NaN that a `where` or a slice discarded is not blamed.
+
+    Parameters
+    ----------
+    fn
+        Any function of NumPy, JAX, PyTorch or CuPy arrays that returns arrays, or a tree of them.
+    allow
+        As for `check`.
+
+    Examples
+    --------
+    >>> import arraycheck as ac, numpy as np
+    >>> origin = ac.locate(lambda x: np.log(x)[1:] + np.sqrt(x[1:] - 3))(np.array([-1.0, 2.0]))
+    >>> origin.op, origin.reason
+    ('sqrt', 'sqrt of -1')
+    """
+    allow = session.settled(None, allow)
+    if fn is None:
+        return lambda fn: locate(fn, allow=allow)
+    session.require_function(fn, "locate")
+
+    @session.wraps(fn)
+    def located(*args: Any, **kwargs: Any) -> Origin | None:
+        settings, reach = resolve(None, allow), Reach(fn, args, kwargs)
+        tape = Tape(settings.max_tape_bytes, reach.leaves)
+        try:
+            result = record(reach, tape)
+            opened = results.open_result(result, "locate", 2)
+            if opened.tracer() is not None:
+                msg = "locate needs values, so it goes outside jit, grad and vmap: locate(jit(f))"
+                raise TypeError(msg)
+            found = search(tape, fn, result, opened.measure(), settings.allow)
+            return found and with_rule(*found, reach, settings)
+        finally:
+            tape.close()
+
+    return located
+
+
+class _TooLongError(BaseException):
+    pass
+
+
+class _Short(Tape):
+    """A tape that gives up on a long program."""
+
+    operations = 0
+
+    def wants(self) -> bool:
+        self.operations += 1
+        if self.operations > _MAX_UNCOMPILED:
+            raise _TooLongError
+        return True
+
+
+def with_rule(origin: Origin, finding: Finding, reach: Reach, settings: Options) -> Origin:
+    """Find the line inside a hand-written derivative, if a run without compiling shows it."""
+    if not (finding.end is None and finding.hops[-1].node.where.hides_rule):
+        return origin
+    uncompiled = finding.hops[-1].node.call.hooks.uncompiled(reach.fn)
+    if uncompiled is None:
+        return origin
+    tape = _Short(settings.max_tape_bytes, reach.leaves)
+    with contextlib.closing(tape), uncompiled, contextlib.suppress(Exception, _TooLongError):
+        result = record(reach, tape)
+        measured = open_leaves(result, results.NAME, skip_unknown=True).measure()
+        if found := search(tape, reach.fn, result, measured, settings.allow):
+            lines = [(frame.filename, frame.lineno) for frame in found[0].stack]
+            if found[0].phase == "backward" and (origin.filename, origin.lineno) in lines:
+                return dataclasses.replace(found[0], iteration=origin.iteration)
+    return origin
+
+
+def record(reach: Reach, tape: Tape) -> Any:
+    """Call the function on the tape, with its own checks off so that it gets to its end."""
+    with options(level="off"), session.clean_failures():
+        return session.run(reach, tape, tape.pin, captured=True)
+
+
+def search(
+    tape: Tape, fn: Any, result: Any, measured: Stats, allowed: frozenset[str]
+) -> tuple[Origin, Finding] | None:
+    """Follow the result's non-finite values back, until one is found that is not a mask."""
+    found = None
+    finder, fallback = Search(tape, allowed), _definition(fn)
+    with options(level="off"):
+        for number, (name, source, index, kind) in enumerate(
+            _starts(tape, result, measured, allowed)
+        ):
+            tape.doubts, tape.remarks = [], []
+            finding = finder.follow(source, index, kind)
+            destination = f"{name}{list(index) if index else ''}"
+            if kind == "nan" or not finding.deliberate:
+                return explain(finding, tape, destination, fallback), finding
+            found = found or (explain(finding, tape, destination, fallback), finding)
+            if number + 1 == _MAX_TRAILS:
+                break
+    return found
+
+
+def _starts(
+    tape: Tape, result: Any, measured: Stats, allowed: frozenset[str]
+) -> Iterator[tuple[str | None, Source, Index, str]]:
+    """Yield an element of each kind in each array. A loss, being smallest, has the shortest way."""
+    arrays = values.leaves(result)
+    leaves = measured.leaves if measured._is_tree else {"": measured}
+    for kinds in (("nan",), ("+inf", "-inf")):
+        for path, s in sorted(leaves.items(), key=lambda item: item[1].size):
+            for kind in kinds:
+                if kind not in allowed and values.count_of(s, kind):
+                    x, index = arrays[path], s.first_bad or ()
+                    hooks = hooks_for(x)
+                    if hooks is not None and values.count_of(s, kind) < s.num_nan + s.num_inf:
+                        index = values.first_of(hooks.to_host(x), kind)
+                    yield s.name, tape.pinned.get(path) or tape.source_of(hooks, x, s), index, kind
+
+
+def _definition(fn: Any) -> Where:
+    """Return the first line of `fn` if it is the user's, and the line that called it."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return Where(((code, 0), *frames.current()) if code else tuple(frames.current()))

@@ -1,0 +1,178 @@
+"""`Origin`, and how it prints."""
+
+import dataclasses
+import itertools
+import os
+import textwrap
+import traceback
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..core import display
+from ..core.stats import Stats
+
+_MAX_OPERANDS, _MAX_CALLERS, _MAX_TRAIL = 4, 3, 8
+_WIDTH = 100
+
+
+class Operand(NamedTuple):
+    """An operand's statistics, and its value at the offending element if it has a single one."""
+
+    stats: Stats
+    value: Any
+
+
+class Step(NamedTuple):
+    """An operation on the way from the origin to the result."""
+
+    op: str
+    phase: str
+    filename: str | None
+    lineno: int | None
+
+
+class Excerpt(NamedTuple):
+    """What the printed form shows beyond the fields. It is kept, since the file may change."""
+
+    value: str = "NaN"
+    text: str = ""
+    carets: tuple[int, int] | None = None
+    library: str | None = None
+    destination: str = "the result"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Origin:
+    """Where a NaN or Inf that reached a result was made. It prints like a compiler's error.
+
+    `locate` and `guard` make these; the constructor is not public.
+
+    Attributes
+    ----------
+    op, filename, lineno
+        The operation, and the innermost line of your own code that led to it. None for an input.
+    stack
+        The frames of your own code, outermost first, as a `traceback.StackSummary`.
+    phase
+        ``"forward"``; ``"backward"``, with the forward line whose derivative did it; ``"input"``;
+        or None if nothing could be found out.
+    name
+        For an input, its path. Otherwise the module or named scope, if there is one.
+    iteration, index
+        The iterations of compiled loops, outermost first; and the element.
+    operands
+        A pair ``(stats, value)`` for each operand.
+    reason, remedy
+        The cause in plain words; and for a well-known trap, the usual way out.
+    trail
+        A tuple ``(op, phase, filename, lineno)`` for each operation from here to the result.
+    exact
+        False if the trail was lost or did not reproduce. `reason` then says why.
+    """
+
+    __module__ = "arraycheck"
+
+    op: str | None = None
+    filename: str | None = None
+    lineno: int | None = None
+    stack: traceback.StackSummary = dataclasses.field(
+        default_factory=traceback.StackSummary, hash=False
+    )
+    phase: str | None = None
+    name: str | None = None
+    iteration: tuple[int, ...] = ()
+    index: tuple[int, ...] | None = None
+    operands: tuple[Operand, ...] = ()
+    reason: str
+    remedy: str | None = None
+    trail: tuple[Step, ...] = ()
+    exact: bool
+    _excerpt: Excerpt = dataclasses.field(default=Excerpt())
+
+    def __repr__(self) -> str:
+        if self.phase is None:
+            return _wrapped("origin unknown: ", self.reason)
+        value = self._excerpt.value
+        lines = [_wrapped(f"{value}: " if self.exact else f"{value}, not exact: ", self.reason)]
+        margin = " " * len(str(self.lineno or ""))
+        if self.filename is not None:
+            function = f", in {self.stack[-1].name}" if self.stack else ""
+            lines.append(f"{margin}--> {_short(self.filename)}:{self.lineno}{function}")
+        if self._excerpt.text:
+            lines += [f"{margin} |", f"{self.lineno} | {self._excerpt.text}"]
+            start, end = self._excerpt.carets or (0, 0)
+            lines.append(f"{margin} | {' ' * start}{'^' * (end - start)}".rstrip())
+        lines += [_wrapped(f"{margin} = {label}: ", text) for label, text in self._facts() if text]
+        return "\n".join(lines)
+
+    def _facts(self) -> list[tuple[str, str | None]]:
+        circumstances = [
+            f"{self.op} in the {self.phase} pass" if self.op else None,
+            f"in {self.name}" if self.name and self.op else None,
+            f"iteration {', then '.join(map(str, self.iteration))}" if self.iteration else None,
+            f"element {list(self.index)}" if self.index and self.op else None,
+        ]
+        facts = [("operation", ", ".join(filter(None, circumstances)) or None)]
+        label = "input" if self.phase == "input" else "operand"
+        facts += [(label, _operand(operand)) for operand in self.operands[:_MAX_OPERANDS]]
+        callers = [f"{_short(f.filename)}:{f.lineno}" for f in self.stack[-2::-1][:_MAX_CALLERS]]
+        return [
+            *facts,
+            ("inside", self._excerpt.library),
+            ("called from", ", from ".join(callers)),
+            ("trail", self._way() if self.trail else None),
+            ("help", self.remedy),
+        ]
+
+    def _way(self) -> str:
+        def place(step: Step) -> str:
+            file = (
+                "line " if step.filename == self.filename else f"{Path(step.filename or '?').name}:"
+            )
+            return f"{file}{step.lineno}{', backward' * (step.phase == 'backward')}"
+
+        pieces = []
+        for where, steps in itertools.groupby(self.trail, place):
+            ops = list(dict.fromkeys(step.op for step in steps))
+            shown = ops if len(ops) <= 3 else [*ops[:2], "...", ops[-1]]
+            pieces.append(f"{', '.join(shown)} ({where})")
+        if len(pieces) > _MAX_TRAIL:
+            pieces[_MAX_TRAIL - 3 : -2] = [f"{len(pieces) - _MAX_TRAIL + 1:,} more lines"]
+        return " -> ".join([*pieces, self._excerpt.destination])
+
+
+def exactly(value: Any, dtype: str | None = None) -> str:
+    """Write a scalar briefly, but never so that it seems to be 1 when it is not."""
+    if isinstance(value, complex):
+        return f"{value:.4g}"
+    if value != value or abs(value) == float("inf"):
+        return "NaN" if value != value else "Inf" if value > 0 else "-Inf"
+    text = display.number(value)
+    if abs(float(text)) == 1 != abs(value):
+        return repr(value) if dtype == "float64" else f"{value:.9g}"
+    return text
+
+
+def _operand(operand: Operand) -> str:
+    s, value = operand
+    if not s.shape and value is not None:
+        return exactly(value, s.dtype)
+    extent = display.values(s).partition(", mean")[0]
+    whole = ", ".join(filter(None, [display.findings(s).partition(", first")[0], extent]))
+    element = "" if value is None else f"{exactly(value, s.dtype)}, of "
+    return f"{element}{display.array_type(s)} ({whole})"
+
+
+def _short(filename: str) -> str:
+    return filename.removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+def _wrapped(head: str, text: str) -> str:
+    indent = " " * min(len(head), 6)
+    return textwrap.fill(
+        head + display.printable(text),
+        _WIDTH,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

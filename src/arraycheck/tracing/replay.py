@@ -1,0 +1,119 @@
+"""Running a failed call again on the tape, if that can be done truthfully and without harm."""
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.stats import Stats
+from ..measuring import open_leaves
+from ..reporting.options import Options
+from . import locate, results
+from .hooks import Call, Hooks, all_hooks
+from .memory import ByOwner
+from .origin import Origin
+from .reach import Leaf
+from .snapshot import Snapshot
+from .tape import Given, Tape
+
+_REMEDY = "guard the part before the update, or use watch"
+
+
+class _ChangesInputError(BaseException):
+    """Stops a replay. No ``except Exception`` of the program's may swallow it."""
+
+
+class _Replay(Tape):
+    """A tape that stops the function before it writes to anything that it did not make.
+
+    Running statistics and accumulated gradients may be written to; they are put back afterwards.
+    """
+
+    def __init__(self, limit: int, leaves: Sequence[Leaf], snapshot: Snapshot) -> None:
+        super().__init__(limit, leaves)
+        self._names = {id(h.memory(leaf.value)[0]): leaf.name for h, leaf in snapshot.arrays}
+        self._made: ByOwner[bool] = ByOwner()
+        self.undo: dict[int, tuple[Hooks, Any, Any]] = {}
+
+    def before(self, call: Call) -> None:
+        hooks = call.hooks
+        for x in call.writes:
+            owner = hooks.memory(x)[0]
+            # Where the hooks do not see every array made, the known inputs are protected instead.
+            if self._made.get(owner) or not (hooks.sees_every_write or id(owner) in self._names):
+                continue
+            if not (call.bookkeeping or call.where().phase == "backward"):
+                raise _ChangesInputError(self._names.get(id(owner)))
+            if id(owner) not in self.undo:
+                self.undo[id(owner)] = hooks, x, hooks.copy(x)
+        super().before(call)
+
+    def after(self, call: Call, outputs: Sequence[Any]) -> None:
+        for x in outputs:
+            if x is not None and not any(x is written for written in call.writes):
+                owner = call.hooks.memory(x)[0]
+                if id(owner) not in self._names:
+                    self._made.put(owner, True)
+        super().after(call, outputs)
+
+
+def replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origin | None:
+    """Find the origin of a call that has been made. `failed` is its result, if it had one."""
+    changed = snapshot.changed()
+    for hooks, leaf in changed:
+        if hooks.is_spent(leaf.value):
+            return _cannot(f"'{leaf.name}' was donated for the first time in this call")
+        if not hooks.sees_every_write:
+            return _changed(leaf.name)
+    with snapshot.rewound() as reach, contextlib.ExitStack() as stack:
+        tape = _Replay(settings.max_tape_bytes, reach.leaves, snapshot)
+        stack.callback(tape.close)
+        stack.callback(_undo, tape)
+        try:
+            with contextlib.ExitStack() as during:
+                during.enter_context(warnings.catch_warnings(action="ignore"))
+                for hooks in all_hooks():
+                    during.enter_context(hooks.protected([leaf.value for leaf in reach.leaves]))
+                result = locate.record(reach, tape)
+            measured = open_leaves(result, results.NAME, skip_unknown=True).measure()
+        except _ChangesInputError as stop:
+            return _changed(stop.args[0])
+        except Exception as error:
+            if "read-only" in str(error):
+                return _changed(None)
+            return _cannot(f"the second call raised {error!r}")
+        for hooks, leaf in changed:
+            if id(hooks.memory(leaf.value)[0]) not in tape.undo:
+                return _changed(leaf.name)
+        if failed is not None and _signature(measured) != _signature(failed):
+            return _cannot(
+                "the second call gave another result, so the function depends on something that "
+                "was not restored"
+            )
+        found = locate.search(tape, reach.fn, result, measured, settings.allow)
+        if found is None:
+            return None
+        origin, finding = found
+        stale = {leaf.name for _, leaf in changed} | {tape._names.get(key) for key in tape.undo}
+        if isinstance(finding.end, Given) and finding.end.name in stale:
+            return _changed(finding.end.name)
+        return locate.with_rule(origin, finding, reach, settings)
+
+
+def _undo(tape: _Replay) -> None:
+    for hooks, x, earlier in tape.undo.values():
+        hooks.overwrite(x, earlier)
+
+
+def _signature(s: Stats) -> list[Any]:
+    leaves = s.leaves.values() if s._is_tree else [s]
+    return [(a.name, a.num_nan, a.num_posinf, a.num_neginf, a.first_bad) for a in leaves]
+
+
+def _changed(name: str | None) -> Origin:
+    what = f"its input '{name}'" if name else "an array that it did not make"
+    return _cannot(f"the function writes to {what}; {_REMEDY}")
+
+
+def _cannot(cause: str) -> Origin:
+    return Origin(reason=f"cannot replay: {cause}", exact=False)

@@ -1,0 +1,29 @@
+"""What `locate` and `guard` check: the arrays in a function's result."""
+
+import warnings
+from typing import Any
+
+from ..adapters import registry
+from ..core.display import printable
+from ..measuring import Opened, open_leaves
+
+NAME = "result"
+
+
+def open_result(result: Any, wrapper: str, depth: int) -> Opened:
+    """Open the arrays of a result. Refuse one that has none, and warn of what is passed over."""
+    opened = None
+    if registry.adapter_for(result) is not None or registry.children_of(result):
+        opened = open_leaves(result, NAME, skip_unknown=True)
+    if opened is None or not opened.sources:
+        what = "None" if result is None else f"a {type(result).__name__} with no array in it"
+        msg = (
+            f"{wrapper} checks a function's result, and this one returned {what}; return the "
+            "loss or the updated arrays, or use watch"
+        )
+        raise TypeError(msg)
+    if opened.skipped:
+        paths = ", ".join(printable(path) for path in opened.skipped[:5])
+        problem = f"arraycheck.{wrapper} cannot look inside these parts of the result: {paths}"
+        warnings.warn(problem, RuntimeWarning, stacklevel=depth + 1)
+    return opened

@@ -1,0 +1,155 @@
+"""Following one non-finite element back to the operation that made it, with no rule for each."""
+
+import linecache
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import values
+from .experiment import Culprit, Experiment
+from .frames import Where
+from .hooks import Kind
+from .tape import Given, Glimpse, Lead, Link, LostError, Made, Node, Source, Tape, Unseen
+from .values import Index
+
+_SPELT_OUT = re.compile(r"nan|inf", re.IGNORECASE)
+
+
+class Hop(NamedTuple):
+    """An operation on the trail, and the element of its output that is followed."""
+
+    made: Made
+    element: Index
+    kind: str
+    culprit: Culprit | None = None  # the element of an operand that it came from
+
+    @property
+    def node(self) -> Node:
+        """The operation."""
+        return self.made.node
+
+
+class Finding(NamedTuple):
+    """A trail, from the result backwards, and what is at its end."""
+
+    hops: list[Hop]
+    end: Given | Glimpse | Unseen | LostError | None  # None if the last hop made the value
+    element: Index
+    kind: str
+    deliberate: bool = False  # the value at the end is a mask, or allowed
+
+
+class Search:
+    """Follows elements along one tape."""
+
+    def __init__(self, tape: Tape, allowed: frozenset[str]) -> None:
+        self._tape, self._allowed = tape, allowed
+
+    def follow(
+        self, source: Source, index: Index, kind: str, reader: Where | None = None
+    ) -> Finding:
+        """Follow an element of a kind, which is read at `reader`."""
+        hops: list[Hop] = []
+        while True:
+            try:
+                source, index = self._resolved(source, index, kind, reader)
+            except LostError as error:
+                return Finding(hops, error, index, kind)
+            if not isinstance(source, Made):
+                assert not isinstance(source, Link)
+                return Finding(hops, source, index, kind, self._is_deliberate(source, kind))
+            hop, reader = Hop(source, index, kind), source.node.where
+            try:
+                culprits = self._culprits(hop)
+                culprit = next(culprits, None)
+            except LostError as error:
+                return Finding([*hops, hop], error, index, kind)
+            if culprit is None:
+                return Finding([*hops, hop], None, index, kind, kind in self._allowed)
+            if kind == "nan" and culprit.kind != "nan":
+                turn = self._past_turn(hop, [culprit, *culprits])
+                return turn._replace(hops=hops + turn.hops)
+            hops.append(hop._replace(culprit=culprit))
+            source, index, kind = _source(hop.node, culprit), culprit.element, culprit.kind
+
+    def _past_turn(self, hop: Hop, culprits: list[Culprit]) -> Finding:
+        """Follow the infinities that made a NaN. One that was computed is worse than a mask."""
+        findings = []
+        for culprit in dict.fromkeys(culprits):
+            source = _source(hop.node, culprit)
+            found = self.follow(source, culprit.element, culprit.kind, hop.node.where)
+            findings.append(found._replace(hops=[hop._replace(culprit=culprit), *found.hops]))
+            if not found.deliberate:
+                return findings[-1]
+        # A library's own literal, such as the start of a maximum, says less than the user's mask.
+        return min(findings, key=lambda f: f.hops[-1].node.where.same_line(hop.node.where))
+
+    def _resolved(self, source: Source, index: Index, kind: str, reader: Where | None) -> Lead:
+        while True:
+            if isinstance(source, Link):
+                source, index = source.follow(index, kind)
+            elif isinstance(source, Unseen) and (lead := self._last_seen(source, kind, reader)):
+                source, index = lead
+            else:
+                return source, index
+
+    def _last_seen(self, source: Unseen, kind: str, reader: Where | None) -> Lead | None:
+        """Pick the trail up again at the last value of this kind, unless it is a literal."""
+        line = reader and reader.line()
+        if source.is_number and reader is not None:
+            text = linecache.getline(line.filename, line.lineno) if line else ""
+            if reader.in_library() or reader.compiled or _SPELT_OUT.search(text):
+                return None
+        elif reader is not None and values.is_mask(source.stats):
+            return None
+        if (lead := source.latest.get(kind)) is not None:
+            place = f"line {line.lineno}" if line else "the result"
+            self._tape.doubts.append(
+                f"the trail was lost before {place}, where the value had passed through a Python "
+                "number, np.asarray or other code that is not traced; this goes by the last "
+                f"{values.SHOWN[kind]} that was seen before"
+            )
+        return lead
+
+    def _is_deliberate(self, end: Given | Glimpse | Unseen, kind: str) -> bool:
+        if kind in self._allowed:
+            return True
+        if isinstance(end, Glimpse) or kind == "nan":
+            return False
+        return values.is_mask(end.stats) or (isinstance(end, Unseen) and end.is_number)
+
+    def _culprits(self, hop: Hop) -> Iterator[Culprit]:
+        """Yield the operands' elements that the value came from; none if it was made here."""
+        node = hop.node
+        if node.opaque:
+            self._tape.doubts.append(node.opaque)
+        if node.call.kind is Kind.RESERVES:
+            return
+        if node.passes_on is not None:
+            yield Culprit(node.passes_on, hop.element, "nan")
+        elif not node.can_rerun:
+            if any(operand.source is not None for operand in node.operands):
+                self._tape.doubt_by_array()
+            yield from _by_array(hop)
+        else:
+            experiment = Experiment(node, hop.made.slot, hop.element, hop.kind)
+            if (culprits := experiment.culprits()) is None:
+                self._tape.doubts.append(
+                    f"{node.call.op} could not be run again, so it was followed by array and not "
+                    "by element"
+                )
+            yield from _by_array(hop) if culprits is None else culprits
+
+
+def _source(node: Node, culprit: Culprit) -> Any:
+    return node.operands[culprit.position].source
+
+
+def _by_array(hop: Hop) -> Iterator[Culprit]:
+    """Blame the operands that hold the same kind of value, or else what can turn into it."""
+    for kind in dict.fromkeys([hop.kind, "+inf", "-inf"]):
+        for position, (s, source, _) in enumerate(hop.node.operands):
+            if s is not None and source is not None and values.count_of(s, kind):
+                yield Culprit(position, s.first_bad or (), kind)
+                if kind == hop.kind:
+                    return

@@ -1,0 +1,427 @@
+"""The tape: every operation that gave a non-finite value, and a way to run it again.
+
+It has no list of them. Memory points to the operations that wrote it, and each of those to the
+sources of its operands, so what can no longer reach a result is freed.
+"""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.stats import Stats
+from . import values
+from .frames import Where
+from .hooks import Call, Hooks, Kind, Listener, Place, hooks_for
+from .memory import ByOwner, address_of, index_at
+from .reach import Leaf
+from .values import Index
+
+_NODE_BYTES = 4096  # about what an operation's record takes, without its arrays
+_MAX_GLIMPSES = 4
+_MIN_SATURATED = 1024  # elements; smaller operands are always kept, to be shown
+
+
+class Kept:
+    """An operand's values, which count against the tape's size while something needs them."""
+
+    __slots__ = ("__weakref__", "array", "cost", "tape")
+
+    def __init__(self, tape: "Tape", array: Any, cost: int) -> None:
+        self.tape, self.array, self.cost = tape, array, cost
+        tape.size += cost
+
+    def __del__(self) -> None:
+        self.tape.size -= self.cost
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Flow:
+    """What read a non-finite value, without the arrays. It tells a derivative from a value."""
+
+    backward: bool = False
+    readers: "list[Flow]" = dataclasses.field(default_factory=list)
+
+    def only_feeds_backward(self) -> bool:
+        """Whether every way on from here leads to the backward pass."""
+        waiting, seen = [self], set()
+        while waiting:
+            flow = waiting.pop()
+            if not flow.backward and flow not in seen:
+                if not flow.readers:
+                    return False
+                seen.add(flow)
+                waiting += flow.readers
+        return True
+
+
+class Operand(NamedTuple):
+    """What an operation read."""
+
+    stats: Stats | None
+    source: "Source | None"  # None if it is finite
+    kept: Kept | None
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """An operation with a non-finite output."""
+
+    call: Call  # without its arrays
+    where: Where
+    operands: list[Operand]
+    outputs: list[Stats | None]
+    passes_on: int | None = None  # an operand that explains every element of the output
+    opaque: str | None = None  # why the line that did it may be inside
+
+    @property
+    def can_rerun(self) -> bool:
+        """Whether its operands were kept."""
+        return all(operand.kept is not None for operand in self.operands)
+
+
+class Made(NamedTuple):
+    """An output of a recorded operation."""
+
+    node: Node
+    slot: int
+    flow: Flow | None = None
+
+
+class Given(NamedTuple):
+    """An array that was not finite before the call."""
+
+    name: str | None
+    stats: Stats
+    bad: Any = None  # which elements, if it can be written to
+
+
+class Link(NamedTuple):
+    """A source that is worked out for one element: a view, a compiled program, a loop."""
+
+    follow: "Callable[[Index, str], Lead]"
+    flow: Flow | None = None
+
+
+class Glimpse(NamedTuple):
+    """A line that set the processor's flags out of the hooks' sight."""
+
+    what: str
+    where: Where
+
+
+class Unseen(NamedTuple):
+    """Values that no recorded operation made, and the last of each kind that was seen before."""
+
+    stats: Stats
+    is_number: bool
+    latest: "Mapping[str, Lead]"
+
+
+Source = Made | Given | Link | Glimpse | Unseen
+Lead = tuple[Source, Index]
+
+
+class LostError(Exception):
+    """The trail cannot be followed further."""
+
+    def __init__(self, reason: str, where: Where | None = None, op: str | None = None) -> None:
+        self.reason, self.where, self.op = reason, where, op
+
+
+class _Write(NamedTuple):
+    place: Place | None
+    source: Source
+    earlier: "_Write | None"
+
+
+@dataclasses.dataclass(slots=True)
+class _Memory:
+    last: _Write | None = None
+    is_input: bool = False
+    kept: "weakref.WeakValueDictionary[Any, Kept]" = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+
+class Tape(Listener):
+    """Records while the function runs, and later while the search looks inside programs."""
+
+    wants_glimpses = True
+
+    def __init__(self, limit: int, leaves: Sequence[Leaf]) -> None:
+        self.limit, self.size = limit, 0
+        self.inputs: list[Given] = []
+        self.glimpses: list[Glimpse] = []
+        self.latest: dict[str, Lead] = {}
+        self.pinned: dict[str, Source] = {}
+        self.doubts: list[str] = []  # what the search has had to assume
+        self.remarks: list[str] = []  # and what it found out on the way
+        self._memory: ByOwner[_Memory] = ByOwner()
+        for leaf in leaves:
+            self._note_input(leaf)
+
+    def close(self) -> None:
+        """Let go of every array now, and not when the garbage collector comes by."""
+        self._memory.clear()
+        self.latest, self.pinned = {}, {}
+
+    def pin(self, result: Any) -> None:
+        """Note the sources of a result's scalars, which have no memory once they are plain."""
+        for path, x in values.leaves(result).items():
+            if isinstance(x, np.generic) and (s := values.measured(x)) is not None and not s.ok:
+                self.pinned[path] = self.source_of(hooks_for(x), x, s)
+
+    def glimpsed(self, kind: str, what: str, where: Where) -> None:
+        """Remember the line, should the trail be lost."""
+        glimpse = Glimpse(what, where)
+        others = [g for g in self.glimpses if not g.where.same_line(where)]
+        self.glimpses = [*others[1 - _MAX_GLIMPSES :], glimpse]
+        kinds = ("nan",) if kind == "nan" else ("+inf", "-inf")
+        self.latest = self.latest | dict.fromkeys(kinds, (glimpse, ()))
+
+    def before(self, call: Call) -> None:
+        """Copy what is about to be overwritten, if it is on the tape or may come to be."""
+        hooks, owners = call.hooks, set()
+        for x in call.writes:
+            owners.add(id(owner := hooks.memory(x)[0]))
+            if (memory := self._memory.get(owner)) is not None:
+                for kept in list(memory.kept.values()):
+                    kept.array = hooks.copy(kept.array)
+                    self.size += _nbytes(kept.array) - kept.cost
+                    kept.cost = _nbytes(kept.array)
+                memory.kept.clear()
+        call.state = {
+            position: hooks.copy(x)
+            for position, x in enumerate(call.operands)
+            if not values.is_number(x) and id(hooks.memory(x)[0]) in owners
+        }
+
+    def after(self, call: Call, outputs: Sequence[Any]) -> None:
+        """Record the operation if it gave a non-finite value."""
+        for x, source in zip(outputs, self.record(call, outputs), strict=True):
+            if source is not None:
+                self.mark(call.hooks, x, source)
+
+    def record(
+        self,
+        call: Call,
+        outputs: Sequence[Any],
+        sources: Sequence[Source | None] | None = None,
+        opaque: str | None = None,
+    ) -> list[Source | None]:
+        """Return the source of each output that is not finite. `sources` are the operands'."""
+        hooks = call.hooks
+        results = [self.measure(hooks, x) for x in outputs]
+        is_bad = [s is not None and not s.ok for s in results]
+        if not any(is_bad):
+            if hooks.derives_ahead:
+                known = sources or [self.last_source(hooks, x) for x in call.operands]
+                self.flow_from(known, call.where, 0)
+            return [None] * len(outputs)
+
+        earlier = call.state or {}
+        arrays = [earlier.get(position, x) for position, x in enumerate(call.operands)]
+        measures = [values.measured(x) for x in arrays]
+        found = [
+            None if s is None or s.ok else (sources and sources[i]) or self.source_of(hooks, x, s)
+            for i, (x, s) in enumerate(zip(call.operands, measures, strict=True))
+        ]
+        passes_on = _saturating(call, measures, results)
+        kept = None if passes_on is not None else self.keep(hooks, arrays, set(earlier))
+        full = kept is None and self.size + _NODE_BYTES > self.limit
+        if full and (shortcuts := self._shortcuts(measures, found, results)):
+            return shortcuts
+        where = call.where()
+        bare = dataclasses.replace(
+            call, operands=(), writes=(), state=Kept(self, None, _NODE_BYTES)
+        )
+        operands = [Operand(s, found[i], kept[i] if kept else None) for i, s in enumerate(measures)]
+        node = Node(bare, where, operands, results, passes_on, opaque)
+        flows = iter(
+            self.flow_from(found, lambda: where, sum(is_bad)) if hooks.derives_ahead else ()
+        )
+        made: list[Source | None] = [
+            Made(node, slot, next(flows, None)) if bad else None for slot, bad in enumerate(is_bad)
+        ]
+        for x, s, source in zip(outputs, results, made, strict=True):
+            if s is not None and source is not None and call.kind is not Kind.RESERVES:
+                self.saw(hooks, x, s, source)
+        return made
+
+    @staticmethod
+    def measure(hooks: Hooks, x: Any) -> Stats | None:
+        """Return the statistics of an array that may hold a NaN."""
+        return values.measured(x) if x is not None and hooks.is_inexact(x) else None
+
+    @staticmethod
+    def flow_from(
+        sources: Sequence[Source | None], where: Callable[[], Where], count: int
+    ) -> list[Flow]:
+        """Note that an operation read `sources`, and return a flow for each bad output."""
+        earlier = [s.flow for s in sources if isinstance(s, (Made, Link)) and s.flow is not None]
+        if not (earlier or count):
+            return []
+        place = where()
+        if not place.linearized and not earlier:
+            return []
+        flows = [Flow(place.phase == "backward") for _ in range(count or 1)]
+        for flow in earlier:
+            if not flow.backward:
+                flow.readers += flows
+        return flows[:count]
+
+    def saw(self, hooks: Hooks, x: Any, s: Stats, source: Source) -> None:
+        """Remember `x` as the last array to hold its kinds of value."""
+        if s._is_tree:
+            return
+        kinds = [kind for kind in values.KINDS if values.count_of(s, kind)]
+        data = values.host(hooks, x) if len(kinds) > 1 else None
+        self.latest = self.latest | {
+            kind: (source, s.first_bad or () if data is None else values.first_of(data, kind))
+            for kind in kinds
+        }
+
+    def keep(self, hooks: Hooks, arrays: Sequence[Any], copies: Any = ()) -> list[Kept] | None:
+        """Keep all of `arrays`, or none if they do not fit. Those at `copies` are private."""
+        kept = []
+        for position, x in enumerate(arrays):
+            if values.is_number(x):
+                kept.append(Kept(self, x, 0))
+            elif position in copies or not hooks.sees_every_write:
+                if self.size + _nbytes(x) > self.limit:
+                    return None
+                kept.append(Kept(self, x if position in copies else hooks.copy(x), _nbytes(x)))
+            else:
+                owner, place = hooks.memory(x)
+                memory, key = self._memory_of(owner), (place, x.dtype)
+                if (shared := memory.kept.get(key)) is None:
+                    cost = 0 if memory.is_input else _nbytes(x)
+                    shared = memory.kept[key] = Kept(self, hooks.alias(x), cost)
+                kept.append(shared)
+        return kept if self.size <= self.limit else None
+
+    def mark(self, hooks: Hooks, x: Any, source: Source) -> None:
+        """Note where the values that are now in `x` come from."""
+        owner, place = hooks.memory(x)
+        memory = self._memory_of(owner)
+        earlier = memory.last
+        if earlier is not None and earlier.place == place:
+            earlier = earlier.earlier
+        memory.last = _Write(place, source, earlier)
+
+    def source_of(self, hooks: Hooks | None, x: Any, s: Stats) -> Source:
+        """Return where the non-finite values that are now in `x` come from."""
+        unseen: Source = Unseen(s, values.is_number(x), self.latest)
+        # It may be a copy of an input, as when a NumPy array is handed to JAX.
+        unseen = next((given for given in self.inputs if _alike(given.stats, s)), unseen)
+        if hooks is None or values.is_number(x):
+            return unseen
+        owner, place = hooks.memory(x)
+        memory = self._memory.get(owner)
+        if memory is None or (last := memory.last) is None:
+            return unseen
+        if place is None or (last.place == place and not isinstance(last.source, Given)):
+            return last.source
+
+        def follow(index: Index, kind: str) -> Lead:
+            address, write = address_of(place, index), last
+            while True:
+                there = None if write.place is None else index_at(write.place, address)
+                source = write.source
+                if there is not None and (not isinstance(source, Given) or source.bad[there]):
+                    return source, there
+                if write.earlier is None:
+                    return unseen, index
+                write = write.earlier
+
+        return Link(follow)
+
+    def last_source(self, hooks: Hooks, x: Any) -> Source | None:
+        """Return the source of the last non-finite values in an array's memory, if it had any."""
+        memory = None if values.is_number(x) else self._memory.get(hooks.memory(x)[0])
+        return memory.last.source if memory and memory.last else None
+
+    def _memory_of(self, owner: Any) -> _Memory:
+        if (memory := self._memory.get(owner)) is None:
+            self._memory.put(owner, memory := _Memory())
+        return memory
+
+    def _note_input(self, leaf: Leaf) -> None:
+        x, hooks = leaf.value, hooks_for(leaf.value)
+        if hooks is None or not hooks.is_array(x):
+            if not leaf.captured and (s := values.measured(x)) is not None and not s.ok:
+                self.inputs.append(Given(leaf.name, s))
+            return
+        owner, place = hooks.memory(x)
+        self._memory_of(owner).is_input = True
+        if (s := self.measure(hooks, x)) is not None and not s.ok:
+            bad = None if place is None else ~np.isfinite(hooks.to_host(x))
+            self.inputs.append(Given(leaf.name, s, bad))
+            self.mark(hooks, x, self.inputs[-1])
+
+    def _shortcuts(
+        self,
+        measures: list[Stats | None],
+        sources: list[Source | None],
+        results: list[Stats | None],
+    ) -> list[Source | None] | None:
+        """With no room left, pass over an operation that only hands NaN on."""
+        for s, source in zip(measures, sources, strict=True):
+            if s is not None and source is not None and s.num_nan and not s.num_inf:
+                if not isinstance(source, Link) or not isinstance(source.follow, _Jump):
+                    source = Link(_Jump(self, (source, s.first_bad or ())))
+                return [None if result is None or result.ok else source for result in results]
+        return None
+
+    def doubt_by_array(self) -> None:
+        """Note that the search has gone by array and not by element."""
+        self.doubts.append(
+            f"the tape reached max_tape_bytes={self.limit:,}, so part of the trail was followed by "
+            "array and not by element"
+        )
+
+
+@dataclasses.dataclass(slots=True)
+class _Jump:
+    tape: Tape
+    lead: Lead
+
+    def __call__(self, index: Index, kind: str) -> Lead:
+        self.tape.doubt_by_array()
+        return self.lead
+
+
+def _nbytes(x: Any) -> int:
+    try:
+        return int(math.prod(x.shape) * x.dtype.itemsize)
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def _alike(a: Stats, b: Stats) -> bool:
+    fields = ("shape", "num_nan", "num_posinf", "num_neginf", "first_bad")
+    same = all(getattr(a, field) == getattr(b, field) for field in fields)
+    return same and math.isclose(a.norm, b.norm, rel_tol=1e-6)
+
+
+def _saturating(
+    call: Call, operands: list[Stats | None], outputs: list[Stats | None]
+) -> int | None:
+    """Return an operand that is NaN throughout, if that alone makes the output so.
+
+    After a NaN has spread, most operations are like this, and need nothing kept.
+    """
+    if not call.elementwise or len(outputs) != 1 or (output := outputs[0]) is None:
+        return None
+    if output.size < _MIN_SATURATED:
+        return None
+    if output.num_nan < output.size or any(s is None or s.dtype == "bool" for s in operands):
+        return None
+    for position, s in enumerate(operands):
+        if s is not None and s.shape == output.shape and s.num_nan == s.size:
+            return position
+    return None

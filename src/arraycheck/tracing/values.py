@@ -1,0 +1,80 @@
+"""The kinds of non-finite value, and which arrays of them are there on purpose."""
+
+import cmath
+from typing import Any
+
+import numpy as np
+
+from ..adapters import registry
+from ..core.stats import Stats
+from ..kernels.host import HostArray
+from ..measuring import leaves_of, measure
+from .hooks import Hooks
+
+Index = tuple[int, ...]
+
+KINDS = ("nan", "+inf", "-inf")  # as `allow` spells them
+SHOWN = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` is a Python float or complex, and not an array's scalar."""
+    return isinstance(x, (float, complex)) and not isinstance(x, np.generic)
+
+
+def kind_of(value: Any) -> str | None:
+    """Return which of `KINDS` a scalar is, or None if it is finite."""
+    if isinstance(value, (np.longdouble, np.clongdouble)) and np.isfinite(value):
+        return None  # it may be too large for a Python number
+    number = complex(value)
+    if cmath.isnan(number):
+        return "nan"
+    if cmath.isinf(number):
+        return "+inf" if (number.real if cmath.isinf(number.real) else number.imag) > 0 else "-inf"
+    return None
+
+
+def count_of(s: Stats, kind: str) -> int:
+    """Return how many elements are of a kind."""
+    return {"nan": s.num_nan, "+inf": s.num_posinf, "-inf": s.num_neginf}[kind]
+
+
+def mask_of(x: HostArray, kind: str) -> HostArray:
+    """Return which elements are of a kind."""
+    if kind == "nan":
+        return np.asarray(np.isnan(x))
+    sign = np.where(np.isinf(x.real), x.real, x.imag) if x.dtype.kind == "c" else x
+    return np.asarray(np.isinf(x) & ~np.isnan(x) & ((sign > 0) == (kind == "+inf")))
+
+
+def first_of(x: HostArray, kind: str) -> Index:
+    """Return the index of the first element of a kind."""
+    return tuple(map(int, np.unravel_index(mask_of(x, kind).argmax(), x.shape)))
+
+
+def is_mask(s: Stats) -> bool:
+    """Whether an array holds only zeros and -Inf, as an additive mask does."""
+    return s.num_neginf > 0 and s.num_neginf + s.num_zero == s.size
+
+
+def measured(x: Any) -> Stats | None:
+    """Return the statistics of an operand, or None if it has no values that can be read."""
+    try:
+        return measure(x, None, False)
+    except (TypeError, ValueError):
+        return None
+
+
+def leaves(result: Any) -> dict[str, Any]:
+    """Return what a function returned by path, whatever it is."""
+    return {} if registry.children_of(result) == () else dict(leaves_of(result, None)[1])
+
+
+def host(hooks: Hooks, x: Any) -> HostArray:
+    """Return the values of an operand."""
+    return np.asarray(x) if is_number(x) else hooks.to_host(x)
+
+
+def like(hooks: Hooks, values: HostArray, operand: Any) -> Any:
+    """Return `values` in a form that can take the place of `operand`."""
+    return values.item() if is_number(operand) else hooks.from_host(values, operand)

@@ -1,0 +1,166 @@
+"""`watch`."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar, overload
+
+from ..reporting import pending
+from ..reporting.allow import Allow
+from ..reporting.options import Level, following, is_off, resolve
+from . import session
+from .reach import Reach
+from .watching import Globs, OpCounts, Selection, Watching
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Watch:
+    """What `watch` returns when it is given no function: a context manager and a decorator.
+
+    Attributes
+    ----------
+    op_counts
+        A counter of calls by ``(operation, dtype)``, which prints as a table.
+    """
+
+    def __init__(self, level: Level | None, allow: Allow, selection: Selection) -> None:
+        self.op_counts = OpCounts()
+        self._level, self._allow, self._selection = level, allow, selection
+        self._running: tuple[Watching, contextlib.ExitStack] | None = None
+
+    def start(self) -> Self:
+        """Start to check the operations of this thread."""
+        if self._running is not None:
+            msg = "this watch has been started already"
+            raise RuntimeError(msg)
+        listener, stack = self._listener(), contextlib.ExitStack()
+        if not self._is_off():
+            stack.enter_context(session.listening(listener))
+        self._running = listener, stack
+        return self
+
+    def stop(self) -> None:
+        """Stop, and warn if nothing was checked."""
+        self._stop(quietly=False)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._stop(quietly=error is not None)
+
+    def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
+        """Return `fn`, watched."""
+        session.require_function(fn, "watch")
+
+        @session.wraps(fn)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._is_off():
+                return fn(*args, **kwargs)
+            listener = self._listener()
+            with session.clean_failures():
+                reach = Reach(fn, args, kwargs, captured=False)
+                result = session.run(reach, listener, listener.check_result, captured=False)
+                pending.deliver()
+            _warn_of_gaps(listener, "NumPy and CuPy are followed from the arguments alone", 3)
+            return result
+
+        watched.op_counts = self.op_counts
+        return watched  # type: ignore[no-any-return]
+
+    def _listener(self) -> Watching:
+        return Watching(following(self._level, self._allow), self._selection, self.op_counts)
+
+    def _is_off(self) -> bool:
+        return is_off() if self._level is None else resolve(self._level).level == "off"
+
+    def _stop(self, *, quietly: bool) -> None:
+        if self._running is None:
+            msg = "this watch has not been started"
+            raise RuntimeError(msg)
+        (listener, stack), self._running = self._running, None
+        stack.close()
+        if not (quietly or self._is_off()):
+            pending.deliver()
+            hint = (
+                "a block sees PyTorch and JAX, if they were imported before it; for NumPy and "
+                "CuPy, wrap a function: watch(fn)(*arrays)"
+            )
+            _warn_of_gaps(listener, hint, 4)
+
+
+def _warn_of_gaps(listener: Watching, hint: str, depth: int) -> None:
+    problems = [
+        f"arraycheck.watch could not check the output of {op}: {cause}"
+        for op, cause in list(listener.unreadable.items())[:1]
+    ]
+    if not listener.seen:
+        problems.append(f"arraycheck.watch saw no operation: {hint}")
+    elif not listener.checked and listener.selection != Selection(None, ()):
+        problems.append("arraycheck.watch checked no operation: include and exclude left none")
+    for problem in problems:
+        warnings.warn(problem, RuntimeWarning, stacklevel=depth)
+
+
+@overload
+def watch(
+    fn: Callable[P, R],
+    *,
+    level: Level | None = None,
+    allow: Allow = (),
+    include: Globs = None,
+    exclude: Globs = None,
+) -> Callable[P, R]: ...
+
+
+@overload
+def watch(
+    *, level: Level | None = None, allow: Allow = (), include: Globs = None, exclude: Globs = None
+) -> Watch: ...
+
+
+def watch(
+    fn: Callable[..., Any] | None = None,
+    *,
+    level: Level | None = None,
+    allow: Allow = (),
+    include: Globs = None,
+    exclude: Globs = None,
+) -> Any:
+    """Check the output of every operation, with no edit to the model.
+
+    It reports each computed NaN or Inf, even one that is discarded later, but not infinities that
+    only carry a literal mask along. Use ``watch(fn)(*args)``, a decorator, or for PyTorch and JAX
+    ``with watch():``. The wrapper and the context manager both have `op_counts`.
+
+    Parameters
+    ----------
+    fn
+        The function to wrap. Its result is checked too.
+    level, allow
+        As for `check`.
+    include, exclude
+        Globs over the names of operations, and the paths and classes of modules.
+
+    Examples
+    --------
+    >>> import arraycheck as ac, numpy as np
+    >>> watched = ac.watch(lambda x: np.sqrt(x * 4).sum())
+    >>> watched(np.array([1.0, 4.0]))
+    np.float64(6.0)
+    >>> watched.op_counts
+    op        float64
+    multiply        1
+    sqrt            1
+    sum             1
+    """
+    watcher = Watch(level, session.settled(level, allow), Selection.of(include, exclude))
+    return watcher if fn is None else watcher(fn)

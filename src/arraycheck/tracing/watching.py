@@ -1,0 +1,206 @@
+"""The listener behind `watch`: each output goes through the levels."""
+
+import collections
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ..core.dtypes import name_of
+from ..core.stats import Stats
+from ..core.trees import join
+from ..measuring import leaves_of, measure
+from ..reporting.allow import offends
+from ..reporting.errors import NonFiniteError
+from ..reporting.options import Options
+from ..reporting.report import report
+from ..reporting.site import current_step
+from . import frames, values
+from .frames import Where
+from .hooks import Call, Kind, Listener, hooks_for
+from .masks import Mark, Marks
+from .memory import ByOwner
+
+Globs = str | Iterable[str] | None
+
+_EVERY_KIND = frozenset(values.KINDS)
+
+
+class OpCounts(collections.Counter[tuple[str, str]]):
+    """Calls by ``(operation, dtype of its first output)``. It prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no operations"
+        dtypes = sorted({dtype for _, dtype in self})
+        rows = [("op", *dtypes)]
+        for op in sorted({op for op, _ in self}):
+            rows.append((op, *(f"{self[op, d]:,}" if self[op, d] else "-" for d in dtypes)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in rows
+        )
+
+
+class Selection(NamedTuple):
+    """Which operations are checked."""
+
+    include: tuple[str, ...] | None
+    exclude: tuple[str, ...]
+
+    @classmethod
+    def of(cls, include: Globs, exclude: Globs) -> "Selection":
+        """Check the arguments of `watch`."""
+        return cls(_globs("include", include), _globs("exclude", exclude) or ())
+
+    def takes(self, op: str, where: Callable[[], Where]) -> bool:
+        """Whether to check an operation."""
+        if self.include is None and not self.exclude:
+            return True
+        place = where()
+        return _takes(self, op, place.scope, place.classes)
+
+
+def _globs(name: str, given: Globs) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    globs = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(glob, str) for glob in globs):
+        msg = f"{name} takes one or several globs such as 'log*' or 'encoder.*', not {given!r}"
+        raise TypeError(msg)
+    return globs
+
+
+@functools.lru_cache(1 << 16)
+def _takes(selection: Selection, op: str, scope: str, classes: tuple[str, ...]) -> bool:
+    cuts = [0, *(match.end() for match in re.finditer("[./]", scope)), len(scope) + 1]
+    # Any run of a path's pieces names a module: "attn" stands for "h.0.attn" and all inside it.
+    modules = [scope[a : b - 1] for a in cuts for b in cuts if a < b - 1]
+    names = [op, op.removesuffix("_"), *modules, *classes]
+
+    def matches(globs: tuple[str, ...]) -> bool:
+        bare = (glob.removeprefix("aten.") for glob in globs)
+        return any(fnmatch.fnmatchcase(name, glob) for glob in bare for name in names)
+
+    return (selection.include is None or matches(selection.include)) and not matches(
+        selection.exclude
+    )
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    """Name any library's dtype."""
+    return name_of(str(dtype))
+
+
+class Watching(Listener):
+    """One stretch of watching."""
+
+    def __init__(
+        self, options: Callable[[], Options], selection: Selection, counts: OpCounts
+    ) -> None:
+        self.options, self.selection, self.counts = options, selection, counts
+        self.marks = Marks()
+        self.seen = self.checked = False
+        self.unreadable: dict[str, str] = {}  # by operation, why its output could not be read
+        self._sound: ByOwner[bool] = ByOwner()
+
+    def note_sound(self, x: Any) -> None:
+        """Spare an array that cannot change a second look, should it be part of the result."""
+        self._sound.put(x, True)
+
+    def wants(self) -> bool:
+        """Whether this step is watched."""
+        self.seen = True
+        if self.options().covers(current_step()):
+            return True
+        self.checked = True  # as asked
+        return False
+
+    def viewed(self, op: str, output: Any) -> None:
+        """Count it."""
+        self.counts[op, dtype_name(output.dtype)] += 1
+
+    def before(self, call: Call) -> None:
+        """Copy the operands that will be overwritten, if they may be needed."""
+        hooks, dumps = call.hooks, self.options().dump_dir is not None
+        call.state = {
+            position: hooks.copy(x)
+            for position in call.updates
+            for x in [call.operands[position]]
+            if dumps or self.marks.get(hooks, x) is Mark.MASK
+        }
+
+    def after(self, call: Call, outputs: Sequence[Any]) -> None:
+        """Check the outputs."""
+        hooks, options = call.hooks, self.options()
+        arrays = [(slot, x) for slot, x in enumerate(outputs) if x is not None]
+        if not arrays:
+            return
+        self.viewed(call.op, arrays[0][1])
+        taken = self.selection.takes(call.op, call.where)
+        self.checked |= taken
+        silent = call.kind in (Kind.EXTRACTS, Kind.IMPORTS) or not taken
+        for slot, x in arrays:
+            if not hooks.is_inexact(x):
+                continue
+            if call.kind is Kind.RESERVES:
+                self.marks.put(hooks, x, Mark.BLANK)
+                continue
+            try:
+                s = measure(x, None, False)
+            except (TypeError, ValueError) as refusal:
+                self.unreadable[call.op] = str(refusal).partition(": ")[2]
+                continue
+            mark = None
+            if not s.ok and call.kind is not Kind.IMPORTS:
+                mark = self.marks.judge(call, call.state or {}, slot, s, options.allow)
+                if mark is not Mark.REPORTED or not silent:
+                    self.marks.put(hooks, x, mark)
+            if silent or (mark is not Mark.REPORTED and options.level in ("abort", "report")):
+                continue
+            earlier = call.state or {}
+            operands = [earlier.get(i, operand) for i, operand in enumerate(call.operands)]
+            excused = mark in (Mark.MASK, Mark.BLANK)
+            error = tell(s, x, call.op, call.where(), operands, options, excused=excused)
+            if error is not None:
+                raise error
+
+    def check_result(self, result: Any) -> None:
+        """Report the non-finite values of a result that no operation was seen to make."""
+        options = self.options()
+        if not options.covers(current_step()):
+            return
+        for path, x in values.leaves(result).items():
+            if self._sound.get(x):
+                continue
+            s = values.measured(x)
+            if type(s) is not Stats or not offends(s, options.allow):
+                continue
+            hooks = hooks_for(x)
+            if hooks is None or self.marks.get(hooks, x) not in (Mark.MASK, Mark.REPORTED):
+                named = Where(tuple(frames.current()), scope=join("result", path))
+                if (error := tell(s, x, None, named, None, options, excused=False)) is not None:
+                    raise error
+
+
+def tell(
+    s: Stats,
+    output: Any,
+    op: str | None,
+    where: Where,
+    operands: Sequence[Any] | None,
+    options: Options,
+    *,
+    excused: bool,
+) -> NonFiniteError | None:
+    """Log and dump an operation's output as the level says, and return the error to raise."""
+    if excused:
+        options = options._replace(allow=_EVERY_KIND)
+    if s._is_tree:  # a nested tensor
+        named, arrays = s, lambda: dict(leaves_of(output, None)[1])
+    else:
+        named, arrays = Stats(where.scope or None, s._description, s._partial), lambda: {"": output}
+    return report(named, where.site(op), options, arrays, operands)
