@@ -168,7 +168,8 @@ class Following(Hooks):
             (args, kwargs), lambda x: self._is_array(x) or type(x) in (float, complex), operands
         )
         updates = [i for i, x in enumerate(operands) if any(x is w for w in writes)]
-        firsts = [next(i for i in updates if operands[i] is w) for w in writes]
+        pick = max if "out" in kwargs else min  # an operand may be given as `out` too
+        firsts = [pick(i for i in updates if operands[i] is w) for w in writes]
 
         def rerun(others: Sequence[Any]) -> list[Any]:
             args, kwargs = filled(template, others)
@@ -209,7 +210,9 @@ def add_hooks(cls: Any, hooks: Following) -> None:
 
         def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
             written = self if name in _WRITING_METHODS else ()
-            return hooks.run(name, call, (self, *args), kwargs, written=written)
+            return hooks.run(
+                name, call, (self, *args), kwargs, written=written, elementwise=name == "astype"
+            )
 
         return hooked
 

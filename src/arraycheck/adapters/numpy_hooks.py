@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from ..kernels.host import HostArray
 from ..tracing import frames
 from ..tracing.hooks import Generator, Listener, Place
+from . import glimpses
 from .following import Following, add_hooks
 
 _MAX_FINGERPRINTED = 1 << 16  # elements; a larger array is only kept from being written in a replay
@@ -40,20 +42,17 @@ class NumPyHooks(Following):
     array_type = np.ndarray
     folder = frames.folder_of(np.__file__)
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._followers: weakref.WeakSet[Listener] = weakref.WeakSet()
+
     @contextlib.contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
-        def glimpse(what: str, flag: int) -> None:
-            where = self.where()
-            for kind, bits in (("inf", 0b0011), ("nan", 0b1000)):
-                if flag & bits:
-                    listener.glimpsed(kind, what, where)
-
-        # The processor's flags tell of what is computed from plain arrays, though not which.
-        flags = np.errstate(call=glimpse, divide="call", over="call", invalid="call")
-        with (
-            super().listening(listener),
-            flags if listener.wants_glimpses else contextlib.nullcontext(),
-        ):
+        with super().listening(listener), contextlib.ExitStack() as stack:
+            if listener.wants_glimpses:
+                stack.enter_context(glimpses.of_flags(listener, self.where))
+                if listener in self._followers:
+                    stack.enter_context(glimpses.of_calls(listener, self.where))
             yield
 
     def wrap(self, x: Any, listeners: tuple[Listener, ...]) -> Any:
@@ -71,6 +70,8 @@ class NumPyHooks(Following):
 
     def follow(self, x: Any, listener: Listener) -> Any:
         stand_in = super().follow(x, listener)
+        if stand_in is not x:
+            self._followers.add(listener)
         if isinstance(x, np.generic) and stand_in is not x and type(x) not in _SCALARS:
             return _rescaled(x, stand_in._listeners)
         return stand_in
@@ -165,6 +166,6 @@ HOOKS = NumPyHooks()
 add_hooks(FollowedArray, HOOKS)
 _SCALARS = {
     base: _scalar_type(base)
-    for base in (np.float16, np.float32, np.float64, np.complex64, np.complex128)
+    for base in (np.float16, np.float32, np.float64, np.longdouble, np.complex64, np.complex128)
 }
 HOOKS.stand_in_types = (FollowedArray, *_SCALARS.values())

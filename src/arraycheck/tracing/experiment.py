@@ -13,7 +13,7 @@ import numpy as np
 
 from ..kernels.host import HostArray
 from . import values
-from .tape import LostError, Node, Unseen
+from .records import LostError, Node, Unseen
 from .values import Index
 
 # No one number is harmless to everything: 1 is not to arctanh, nor any constant to a Cholesky

@@ -1,6 +1,7 @@
 """From a trail to an `Origin`: which operation is to blame, in which phase, and why."""
 
 import dataclasses
+import itertools
 import linecache
 import traceback
 from typing import Any
@@ -11,8 +12,9 @@ from .experiment import aligned
 from .frames import Where
 from .hooks import Kind
 from .origin import Excerpt, Operand, Origin, Step
+from .records import Given, Glimpse, LostError, Unseen
 from .search import Finding, Hop
-from .tape import Given, Glimpse, LostError, Tape, Unseen
+from .tape import Tape
 
 
 def explain(finding: Finding, tape: Tape, destination: str, fallback: Where) -> Origin:
@@ -106,8 +108,8 @@ def _at_hop(hops: list[Hop], cause: causes.Cause) -> Origin:
     # A zero where the trail enters the backward pass: the value had been left out of the loss.
     entry = _facts(backward[0]).values if backward else []
     discarded = 0 in (entry[:1] if where.phase == "backward" else entry)
-    flow, phase, shown = first.made.flow, where.phase, first.kind
-    if phase == "backward" or (backward and flow is not None and flow.only_feeds_backward()):
+    phase, shown = where.phase, first.kind
+    if phase == "backward" or (backward and _is_derived_ahead(hops)):
         phase = "backward"
         reason += f", in the derivative of {where.derivative_of or 'this line'}"
         if cause.at_zero and causes.is_steep_at_zero(where.derivative_of, _span(where)):
@@ -129,6 +131,17 @@ def _at_hop(hops: list[Hop], cause: causes.Cause) -> Origin:
     return dataclasses.replace(
         origin, phase=phase, remedy=remedy, index=first.element, operands=tuple(operands)
     )
+
+
+def _is_derived_ahead(hops: list[Hop]) -> bool:
+    """Whether the first of `hops` is part of a derivative, though it ran in the forward pass."""
+    flow, span = hops[0].made.flow, hops[0].node.where.line()
+    ahead = itertools.takewhile(lambda hop: hop.node.where.phase == "forward", hops)
+    # What `remat` computes again feeds only the backward pass too, but across other expressions.
+    alone = all(
+        hop.node.where.line() == span or hop.node.call.kind is not Kind.COMPUTES for hop in ahead
+    )
+    return flow is not None and alone and flow.only_feeds_backward()
 
 
 def _span(where: Where) -> str:
@@ -202,9 +215,9 @@ def _lost(
     if isinstance(end, LostError):
         where, op, reason = end.where or where, end.op or op, end.reason
     elif isinstance(end, Glimpse):
-        where, op, reason = end.where, None, f"{end.what} in an operation on plain arrays"
+        where, op, reason = end.where, None, end.what
         others = [(g.what, g.where.line()) for g in tape.glimpses if g is not end]
-        doubts += [f"line {line.lineno} also had {what}" for what, line in others if line]
+        doubts += [f"line {line.lineno} also had this: {what}" for what, line in others if line]
     elif given := next((g for g in tape.inputs if values.count_of(g.stats, finding.kind)), None):
         doubts.append(
             "the trail was lost in code that is not traced, so this is only the likeliest"

@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     FILLS = enum.auto()  # spreads numbers that the program gave
     RESERVES = enum.auto()  # leaves memory as it found it
     IMPORTS = enum.auto()  # makes an array of data from outside the library
+    EXPORTS = enum.auto()  # makes a Python number of a scalar
 
 
 @dataclasses.dataclass(slots=True)
@@ -65,7 +66,7 @@ class Listener(abc.ABC):
         """Hear of an operation that made no new values."""
 
     def glimpsed(self, kind: str, what: str, where: Where) -> None:  # noqa: B027
-        """Hear that code out of the hooks' sight made a ``"nan"`` or an ``"inf"``."""
+        """Hear that code out of the hooks' sight made a ``"nan"`` or an ``"inf"``, and how."""
 
 
 class Place(NamedTuple):

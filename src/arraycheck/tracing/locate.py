@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec
 
@@ -16,8 +17,9 @@ from .frames import Where
 from .hooks import hooks_for
 from .origin import Origin
 from .reach import Reach
+from .records import Source
 from .search import Finding, Search
-from .tape import Source, Tape
+from .tape import Tape
 from .values import Index
 
 P = ParamSpec("P")
@@ -115,18 +117,16 @@ def search(
     """Follow the result's non-finite values back, until one is found that is not a mask."""
     found = None
     finder, fallback = Search(tape, allowed), _definition(fn)
+    starts = list(itertools.islice(_starts(tape, result, measured, allowed), _MAX_TRAILS))
+    tape.searching = True
     with options(level="off"):
-        for number, (name, source, index, kind) in enumerate(
-            _starts(tape, result, measured, allowed)
-        ):
+        for name, source, index, kind in starts:
             tape.doubts, tape.remarks = [], []
             finding = finder.follow(source, index, kind)
             destination = f"{name}{list(index) if index else ''}"
             if kind == "nan" or not finding.deliberate:
                 return explain(finding, tape, destination, fallback), finding
             found = found or (explain(finding, tape, destination, fallback), finding)
-            if number + 1 == _MAX_TRAILS:
-                break
     return found
 
 

@@ -179,14 +179,15 @@ def _opener(cls: type) -> Callable[[Any], Opened] | None:
     adapters = (NUMPY, *registry.imported())
     if any(adapter._holds_state(cls) for adapter in adapters):
         return _open_object
+    wrapper = _open_wrapper if "__call__" in vars(cls) else None
     if any(adapter.handles(cls) for adapter in adapters):
-        return None
+        return wrapper
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     own = is_users(file) if file else cls.__module__ not in sys.stdlib_module_names
     record = dataclasses.is_dataclass(cls) or issubclass(cls, (Mapping, types.SimpleNamespace))
     if (own or record) and not (file and is_ours(file)):
         return _open_object
-    return _open_wrapper if "__call__" in vars(cls) else None
+    return wrapper
 
 
 def _open_wrapper(x: Any) -> Opened:

@@ -13,8 +13,9 @@ from .hooks import Call, Hooks, all_hooks
 from .memory import ByOwner
 from .origin import Origin
 from .reach import Leaf
+from .records import Given
 from .snapshot import Snapshot
-from .tape import Given, Tape
+from .tape import Tape
 
 _REMEDY = "guard the part before the update, or use watch"
 

@@ -9,10 +9,11 @@ from . import values
 from .experiment import Culprit, Experiment
 from .frames import Where
 from .hooks import Kind
-from .tape import Given, Glimpse, Lead, Link, LostError, Made, Node, Source, Tape, Unseen
+from .records import Given, Glimpse, Lead, Link, LostError, Made, Node, Source, Unseen
+from .tape import Tape
 from .values import Index
 
-_SPELT_OUT = re.compile(r"nan|inf", re.IGNORECASE)
+_SPELT_OUT = re.compile(r"(?<![a-z])(nan|inf(inity)?)(?![a-z])", re.IGNORECASE)
 
 
 class Hop(NamedTuple):
@@ -88,26 +89,28 @@ class Search:
         while True:
             if isinstance(source, Link):
                 source, index = source.follow(index, kind)
-            elif isinstance(source, Unseen) and (lead := self._last_seen(source, kind, reader)):
+            elif isinstance(source, Unseen) and not _is_literal(source, reader):
+                if (lead := self._picked_up(source, index, kind, reader)) is None:
+                    return source, index
                 source, index = lead
             else:
                 return source, index
 
-    def _last_seen(self, source: Unseen, kind: str, reader: Where | None) -> Lead | None:
-        """Pick the trail up again at the last value of this kind, unless it is a literal."""
-        line = reader and reader.line()
-        if source.is_number and reader is not None:
-            text = linecache.getline(line.filename, line.lineno) if line else ""
-            if reader.in_library() or reader.compiled or _SPELT_OUT.search(text):
-                return None
-        elif reader is not None and values.is_mask(source.stats):
+    def _picked_up(
+        self, lost: Unseen, index: Index, kind: str, reader: Where | None
+    ) -> Lead | None:
+        """Pick the trail up again at the last value of this kind that was seen."""
+        if kind not in lost.latest:
             return None
-        if (lead := source.latest.get(kind)) is not None:
-            place = f"line {line.lineno}" if line else "the result"
+        lead, s, is_only_number = lost.latest[kind]
+        if s is not None and s.size > s.num_nan + s.num_inf and values.alike(s, lost.stats):
+            return lead[0], index  # that array itself, handed to another library
+        if not is_only_number:
+            line = reader and reader.line()
             self._tape.doubts.append(
-                f"the trail was lost before {place}, where the value had passed through a Python "
-                "number, np.asarray or other code that is not traced; this goes by the last "
-                f"{values.SHOWN[kind]} that was seen before"
+                f"the trail was lost before {f'line {line.lineno}' if line else 'the result'}, in "
+                "code that is not traced (a Python number, np.asarray, SciPy), so this goes by the "
+                f"last {values.SHOWN[kind]} that was seen"
             )
         return lead
 
@@ -139,6 +142,17 @@ class Search:
                     "by element"
                 )
             yield from _by_array(hop) if culprits is None else culprits
+
+
+def _is_literal(source: Unseen, reader: Where | None) -> bool:
+    """Whether an operand was written in the program, and not computed out of sight."""
+    if reader is None:
+        return False
+    if not source.is_number:
+        return values.is_mask(source.stats)
+    line = reader.line()
+    text = linecache.getline(line.filename, line.lineno) if line else ""
+    return bool(reader.in_library() or reader.compiled or _SPELT_OUT.search(text))
 
 
 def _source(node: Node, culprit: Culprit) -> Any:

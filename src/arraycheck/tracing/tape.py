@@ -7,7 +7,7 @@ sources of its operands, so what can no longer reach a result is freed.
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,118 +18,26 @@ from .frames import Where
 from .hooks import Call, Hooks, Kind, Listener, Place, hooks_for
 from .memory import ByOwner, address_of, index_at
 from .reach import Leaf
+from .records import (
+    Budget,
+    Flow,
+    Given,
+    Glimpse,
+    Kept,
+    Lead,
+    Link,
+    Made,
+    Node,
+    Operand,
+    Sighting,
+    Source,
+    Unseen,
+)
 from .values import Index
 
 _NODE_BYTES = 4096  # about what an operation's record takes, without its arrays
 _MAX_GLIMPSES = 4
 _MIN_SATURATED = 1024  # elements; smaller operands are always kept, to be shown
-
-
-class Kept:
-    """An operand's values, which count against the tape's size while something needs them."""
-
-    __slots__ = ("__weakref__", "array", "cost", "tape")
-
-    def __init__(self, tape: "Tape", array: Any, cost: int) -> None:
-        self.tape, self.array, self.cost = tape, array, cost
-        tape.size += cost
-
-    def __del__(self) -> None:
-        self.tape.size -= self.cost
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Flow:
-    """What read a non-finite value, without the arrays. It tells a derivative from a value."""
-
-    backward: bool = False
-    readers: "list[Flow]" = dataclasses.field(default_factory=list)
-
-    def only_feeds_backward(self) -> bool:
-        """Whether every way on from here leads to the backward pass."""
-        waiting, seen = [self], set()
-        while waiting:
-            flow = waiting.pop()
-            if not flow.backward and flow not in seen:
-                if not flow.readers:
-                    return False
-                seen.add(flow)
-                waiting += flow.readers
-        return True
-
-
-class Operand(NamedTuple):
-    """What an operation read."""
-
-    stats: Stats | None
-    source: "Source | None"  # None if it is finite
-    kept: Kept | None
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Node:
-    """An operation with a non-finite output."""
-
-    call: Call  # without its arrays
-    where: Where
-    operands: list[Operand]
-    outputs: list[Stats | None]
-    passes_on: int | None = None  # an operand that explains every element of the output
-    opaque: str | None = None  # why the line that did it may be inside
-
-    @property
-    def can_rerun(self) -> bool:
-        """Whether its operands were kept."""
-        return all(operand.kept is not None for operand in self.operands)
-
-
-class Made(NamedTuple):
-    """An output of a recorded operation."""
-
-    node: Node
-    slot: int
-    flow: Flow | None = None
-
-
-class Given(NamedTuple):
-    """An array that was not finite before the call."""
-
-    name: str | None
-    stats: Stats
-    bad: Any = None  # which elements, if it can be written to
-
-
-class Link(NamedTuple):
-    """A source that is worked out for one element: a view, a compiled program, a loop."""
-
-    follow: "Callable[[Index, str], Lead]"
-    flow: Flow | None = None
-
-
-class Glimpse(NamedTuple):
-    """A line that set the processor's flags out of the hooks' sight."""
-
-    what: str
-    where: Where
-
-
-class Unseen(NamedTuple):
-    """Values that no recorded operation made, and the last of each kind that was seen before."""
-
-    stats: Stats
-    is_number: bool
-    latest: "Mapping[str, Lead]"
-
-
-Source = Made | Given | Link | Glimpse | Unseen
-Lead = tuple[Source, Index]
-
-
-class LostError(Exception):
-    """The trail cannot be followed further."""
-
-    def __init__(self, reason: str, where: Where | None = None, op: str | None = None) -> None:
-        self.reason, self.where, self.op = reason, where, op
 
 
 class _Write(NamedTuple):
@@ -153,10 +61,12 @@ class Tape(Listener):
     wants_glimpses = True
 
     def __init__(self, limit: int, leaves: Sequence[Leaf]) -> None:
-        self.limit, self.size = limit, 0
+        self.budget = Budget(limit)
         self.inputs: list[Given] = []
         self.glimpses: list[Glimpse] = []
-        self.latest: dict[str, Lead] = {}
+        self.latest: dict[str, Sighting] = {}
+        self._numbers: dict[str, Sighting] = {}
+        self.searching = False
         self.pinned: dict[str, Source] = {}
         self.doubts: list[str] = []  # what the search has had to assume
         self.remarks: list[str] = []  # and what it found out on the way
@@ -167,7 +77,7 @@ class Tape(Listener):
     def close(self) -> None:
         """Let go of every array now, and not when the garbage collector comes by."""
         self._memory.clear()
-        self.latest, self.pinned = {}, {}
+        self.latest, self._numbers, self.pinned = {}, {}, {}
 
     def pin(self, result: Any) -> None:
         """Note the sources of a result's scalars, which have no memory once they are plain."""
@@ -181,7 +91,7 @@ class Tape(Listener):
         others = [g for g in self.glimpses if not g.where.same_line(where)]
         self.glimpses = [*others[1 - _MAX_GLIMPSES :], glimpse]
         kinds = ("nan",) if kind == "nan" else ("+inf", "-inf")
-        self.latest = self.latest | dict.fromkeys(kinds, (glimpse, ()))
+        self.latest = self.latest | dict.fromkeys(kinds, Sighting((glimpse, ())))
 
     def before(self, call: Call) -> None:
         """Copy what is about to be overwritten, if it is on the tape or may come to be."""
@@ -191,7 +101,7 @@ class Tape(Listener):
             if (memory := self._memory.get(owner)) is not None:
                 for kept in list(memory.kept.values()):
                     kept.array = hooks.copy(kept.array)
-                    self.size += _nbytes(kept.array) - kept.cost
+                    self.budget.size += _nbytes(kept.array) - kept.cost
                     kept.cost = _nbytes(kept.array)
                 memory.kept.clear()
         call.state = {
@@ -202,6 +112,9 @@ class Tape(Listener):
 
     def after(self, call: Call, outputs: Sequence[Any]) -> None:
         """Record the operation if it gave a non-finite value."""
+        if call.kind is Kind.EXPORTS:
+            self._note_number(call.hooks, call.operands[0])
+            return
         for x, source in zip(outputs, self.record(call, outputs), strict=True):
             if source is not None:
                 self.mark(call.hooks, x, source)
@@ -232,12 +145,12 @@ class Tape(Listener):
         ]
         passes_on = _saturating(call, measures, results)
         kept = None if passes_on is not None else self.keep(hooks, arrays, set(earlier))
-        full = kept is None and self.size + _NODE_BYTES > self.limit
+        full = kept is None and not self.budget.has_room(_NODE_BYTES)
         if full and (shortcuts := self._shortcuts(measures, found, results)):
             return shortcuts
         where = call.where()
         bare = dataclasses.replace(
-            call, operands=(), writes=(), state=Kept(self, None, _NODE_BYTES)
+            call, operands=(), writes=(), state=Kept(self.budget, None, _NODE_BYTES)
         )
         operands = [Operand(s, found[i], kept[i] if kept else None) for i, s in enumerate(measures)]
         node = Node(bare, where, operands, results, passes_on, opaque)
@@ -280,29 +193,30 @@ class Tape(Listener):
             return
         kinds = [kind for kind in values.KINDS if values.count_of(s, kind)]
         data = values.host(hooks, x) if len(kinds) > 1 else None
-        self.latest = self.latest | {
-            kind: (source, s.first_bad or () if data is None else values.first_of(data, kind))
-            for kind in kinds
-        }
+        for kind in kinds:
+            index = s.first_bad or () if data is None else values.first_of(data, kind)
+            self.latest = self.latest | {kind: Sighting((source, index), s)}
 
     def keep(self, hooks: Hooks, arrays: Sequence[Any], copies: Any = ()) -> list[Kept] | None:
         """Keep all of `arrays`, or none if they do not fit. Those at `copies` are private."""
         kept = []
         for position, x in enumerate(arrays):
             if values.is_number(x):
-                kept.append(Kept(self, x, 0))
+                kept.append(Kept(self.budget, x, 0))
             elif position in copies or not hooks.sees_every_write:
-                if self.size + _nbytes(x) > self.limit:
+                if not self.budget.has_room(_nbytes(x)):
                     return None
-                kept.append(Kept(self, x if position in copies else hooks.copy(x), _nbytes(x)))
+                kept.append(
+                    Kept(self.budget, x if position in copies else hooks.copy(x), _nbytes(x))
+                )
             else:
                 owner, place = hooks.memory(x)
                 memory, key = self._memory_of(owner), (place, x.dtype)
                 if (shared := memory.kept.get(key)) is None:
                     cost = 0 if memory.is_input else _nbytes(x)
-                    shared = memory.kept[key] = Kept(self, hooks.alias(x), cost)
+                    shared = memory.kept[key] = Kept(self.budget, hooks.alias(x), cost)
                 kept.append(shared)
-        return kept if self.size <= self.limit else None
+        return kept if self.budget.has_room(0) else None
 
     def mark(self, hooks: Hooks, x: Any, source: Source) -> None:
         """Note where the values that are now in `x` come from."""
@@ -315,9 +229,11 @@ class Tape(Listener):
 
     def source_of(self, hooks: Hooks | None, x: Any, s: Stats) -> Source:
         """Return where the non-finite values that are now in `x` come from."""
-        unseen: Source = Unseen(s, values.is_number(x), self.latest)
+        latest = self.latest | self._numbers if values.is_number(x) else self.latest
+        # What the search finds inside a program was there before anything that it has seen.
+        unseen: Source = Unseen(s, values.is_number(x), {} if self.searching else latest)
         # It may be a copy of an input, as when a NumPy array is handed to JAX.
-        unseen = next((given for given in self.inputs if _alike(given.stats, s)), unseen)
+        unseen = next((given for given in self.inputs if values.alike(given.stats, s)), unseen)
         if hooks is None or values.is_number(x):
             return unseen
         owner, place = hooks.memory(x)
@@ -350,6 +266,13 @@ class Tape(Listener):
             self._memory.put(owner, memory := _Memory())
         return memory
 
+    def _note_number(self, hooks: Hooks, x: Any) -> None:
+        """Remember a scalar that becomes a Python number."""
+        if (s := self.measure(hooks, x)) is not None and not s.ok:
+            kind = next(kind for kind in values.KINDS if values.count_of(s, kind))
+            lead = self.source_of(hooks, x, s), s.first_bad or ()
+            self._numbers = self._numbers | {kind: Sighting(lead, None, kind not in self._numbers)}
+
     def _note_input(self, leaf: Leaf) -> None:
         x, hooks = leaf.value, hooks_for(leaf.value)
         if hooks is None or not hooks.is_array(x):
@@ -380,8 +303,8 @@ class Tape(Listener):
     def doubt_by_array(self) -> None:
         """Note that the search has gone by array and not by element."""
         self.doubts.append(
-            f"the tape reached max_tape_bytes={self.limit:,}, so part of the trail was followed by "
-            "array and not by element"
+            f"the tape reached max_tape_bytes={self.budget.limit:,}, so part of the trail was "
+            "followed by array and not by element"
         )
 
 
@@ -400,12 +323,6 @@ def _nbytes(x: Any) -> int:
         return int(math.prod(x.shape) * x.dtype.itemsize)
     except (AttributeError, RuntimeError):
         return 0
-
-
-def _alike(a: Stats, b: Stats) -> bool:
-    fields = ("shape", "num_nan", "num_posinf", "num_neginf", "first_bad")
-    same = all(getattr(a, field) == getattr(b, field) for field in fields)
-    return same and math.isclose(a.norm, b.norm, rel_tol=1e-6)
 
 
 def _saturating(

@@ -1,6 +1,7 @@
 """The kinds of non-finite value, and which arrays of them are there on purpose."""
 
 import cmath
+import math
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,20 @@ def is_mask(s: Stats) -> bool:
     return s.num_neginf > 0 and s.num_neginf + s.num_zero == s.size
 
 
+def alike(a: Stats, b: Stats) -> bool:
+    """Whether one array seems to be a copy of another, perhaps in another dtype."""
+    fields = ("shape", "num_nan", "num_posinf", "num_neginf", "first_bad")
+    same = all(getattr(a, field) == getattr(b, field) for field in fields)
+    return same and math.isclose(a.norm, b.norm, rel_tol=1e-6)
+
+
 def measured(x: Any) -> Stats | None:
     """Return the statistics of an operand, or None if it has no values that can be read."""
     try:
-        return measure(x, None, False)
+        s = measure(x, None, False)
     except (TypeError, ValueError):
         return None
+    return s if type(s) is Stats else None  # or it is being traced
 
 
 def leaves(result: Any) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..core.dtypes import name_of
 from ..core.stats import Stats
 from ..core.trees import join
 from ..measuring import leaves_of, measure
@@ -92,7 +91,7 @@ def _takes(selection: Selection, op: str, scope: str, classes: tuple[str, ...]) 
 @functools.cache
 def dtype_name(dtype: Any) -> str:
     """Name any library's dtype."""
-    return name_of(str(dtype))
+    return str(dtype).rpartition(".")[2]
 
 
 class Watching(Listener):
@@ -177,7 +176,7 @@ class Watching(Listener):
             if self._sound.get(x):
                 continue
             s = values.measured(x)
-            if type(s) is not Stats or not offends(s, options.allow):
+            if s is None or not offends(s, options.allow):
                 continue
             hooks = hooks_for(x)
             if hooks is None or self.marks.get(hooks, x) not in (Mark.MASK, Mark.REPORTED):

@@ -132,10 +132,16 @@ class Editor:
         return params | {key: edited}, results
 
     def spots(
-        self, op: str, operands: Sequence[Any], masked: Sequence[bool], context: Context
+        self, op: str, operands: list[Any], output: Any, masked: list[bool], context: Context
     ) -> tuple[Spot, list[int]] | None:
         """Return the check of an operation's outputs and the operands it takes, if one is due."""
-        if op in MOVES or not self.selection.takes(op, context.where) or context.is_a_check():
+        is_copy = op == "convert_element_type" and operands[0].dtype == output.dtype
+        if (
+            is_copy
+            or op in MOVES
+            or not self.selection.takes(op, context.where)
+            or context.is_a_check()
+        ):
             return None
         self.checks += 1
         excuse, taken = excuse_for(op, operands, masked)
@@ -233,7 +239,7 @@ class Editor:
                 results = [stays_masked(op, masked)] * len(outvars)
                 if outvars and hasattr(outvars[0].aval, "dtype") and not context.is_a_check():
                     self.counts[op, dtype_name(outvars[0].aval.dtype)] += times
-                    spot = self.spots(op, avals, masked, context)
+                    spot = self.spots(op, avals, outvars[0].aval, masked, context)
             body.eqns.append(eqn)
             for old, output, is_masked in zip(originals, outvars, results, strict=True):
                 names[old] = output

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from ...tracing.tape import Lead, Link, LostError, Source
+from ...tracing.records import Lead, Link, LostError, Source
 from ...tracing.values import Index
 from . import equations
 from .equations import Context, bound, is_inexact
@@ -189,7 +189,7 @@ class _Loop:
     def _carry_at(self, t: int) -> list[Any]:
         if t not in self._carries:
             carry = self._start()
-            room = self._interpreter.tape.limit // (4 * max(sum(x.nbytes for x in carry), 1))
+            room = self._interpreter.tape.budget.limit // (4 * max(sum(x.nbytes for x in carry), 1))
             first = max(t - min(_WINDOW, room), 0)
             self._carries = {first: self._run(0, first, carry)[0]}
             for later in range(first, t):

@@ -12,7 +12,8 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from ...tracing import values
 from ...tracing.hooks import Hooks
-from ...tracing.tape import Lead, Link, LostError, Source, Tape
+from ...tracing.records import Lead, Link, LostError, Source
+from ...tracing.tape import Tape
 from ...tracing.values import Index
 from . import equations
 from .calls import Run, call_of, is_constant

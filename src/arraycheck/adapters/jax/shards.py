@@ -5,10 +5,12 @@ Between them a value is one array, with a first axis for the shards.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from .calls import Run
 from .equations import Context
@@ -21,8 +23,9 @@ def run(
     """Return the outputs of a `shard_map`."""
     mesh, manual = params["mesh"], params["newly_manual_axes"]
     stacked = jax.P(tuple(name for name in mesh.axis_names if name in manual))
+    count = math.prod(mesh.shape[name] for name in manual)
 
-    def mapped(function: Any, in_specs: Any, out_specs: Any) -> Run:
+    def mapped(function: Any, in_specs: Any, out_specs: Any, typed: bool = False) -> Run:
         compiled = jax.jit(
             jax.shard_map(
                 function,
@@ -30,22 +33,22 @@ def run(
                 in_specs=in_specs,
                 out_specs=out_specs,
                 axis_names=manual,
-                check_vma=False,
+                check_vma=typed,
             )
         )
         return lambda arrays: list(compiled(*arrays))
 
     def on_shards(run: Run, arrays: Sequence[Any]) -> Run:
-        # Literals and constants have no axis for the shards.
-        varies = [isinstance(x, jax.Array) for x in arrays]
+        # Literals have no axis for the shards, and are given one.
+        def spread(x: Any, is_literal: bool) -> Any:
+            return jnp.broadcast_to(x, (count, *jnp.shape(x))) if is_literal else x
 
         def each(*arrays: Any) -> list[Any]:
-            return [
-                y[None]
-                for y in run([x[0] if v else x for x, v in zip(arrays, varies, strict=True)])
-            ]
+            return [y[None] for y in run([x[0] for x in arrays])]
 
-        return mapped(each, tuple(stacked if v else jax.P() for v in varies), stacked)
+        literals = [not isinstance(x, jax.Array) for x in arrays]
+        everywhere = mapped(each, stacked, stacked, params["check_vma"])
+        return lambda arrays: everywhere(list(map(spread, arrays, literals)))
 
     def moved(function: Any, x: Held, before: Any, after: Any) -> Held:
         return interpreter.operation("reshard", mapped(function, (before,), after), [x], context)[0]

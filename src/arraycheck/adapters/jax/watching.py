@@ -176,7 +176,7 @@ def stage_check(
     masked = [_is_masked(hooks, listener, x, True) for x in operands]
     editor = Editor(listener.options(), listener.selection, None)
     listener.counts[op, dtype_name(outputs[0].dtype)] += 1
-    if due := editor.spots(op, list(map(jax.typeof, operands)), masked, context):
+    if due := editor.spots(op, list(map(jax.typeof, operands)), outputs[0], masked, context):
         listener.checked, others = True, [operands[i] for i in due[1]]
         outputs = [
             watch_p.bind(x, *others, spot=due[0])[0] if is_inexact(x) else x for x in outputs

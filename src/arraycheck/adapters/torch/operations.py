@@ -22,6 +22,7 @@ _KINDS = {
         Kind.RESERVES,
     ),
     "lift_fresh": Kind.IMPORTS,
+    "_local_scalar_dense": Kind.EXPORTS,
 }
 _NO_NEW_VALUES = frozenset({"_unsafe_view", "set", "record_stream", "unsafe_split", "unsafe_chunk"})
 _IGNORE_WHAT_THEY_OVERWRITE = frozenset(
@@ -71,7 +72,7 @@ def describe(function: Any) -> Operation:
         None if in_flight or (viewing and kind is Kind.COMPUTES) else kind,
         frozenset(written),
         frozenset(unread),
-        elementwise=torch.Tag.pointwise in function.tags,
+        elementwise=torch.Tag.pointwise in function.tags or stem in ("_to_copy", "copy"),
         random=torch.Tag.nondeterministic_seeded in function.tags,
         is_batch_norm=name in _BATCH_NORMS,
         first_output_only=name.startswith(_FIRST_OUTPUT_ONLY) and "backward" not in name,

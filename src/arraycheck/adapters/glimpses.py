@@ -1,0 +1,61 @@
+"""Noticing where plain NumPy arrays, which no stand-in follows, come to hold a NaN or Inf."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ..tracing import values
+from ..tracing.frames import Where, is_ours, is_users
+from ..tracing.hooks import Listener
+from .templates import flattened
+
+
+def of_flags(listener: Listener, where: Callable[[], Where]) -> Any:
+    """Listen to the processor's flags, which tell of a line but not of an element."""
+
+    def glimpse(what: str, flag: int) -> None:
+        for kind, bits in (("inf", 0b0011), ("nan", 0b1000)):
+            if flag & bits:
+                listener.glimpsed(kind, f"{what} in an operation on plain arrays", where())
+
+    return np.errstate(call=glimpse, divide="call", over="call", invalid="call")
+
+
+@contextlib.contextmanager
+def of_calls(listener: Listener, where: Callable[[], Where]) -> Iterator[None]:
+    """Look at what libraries return to the user's code, since they often silence the flags."""
+    if sys.getprofile() is not None:
+        yield
+        return
+    began_finite: set[FrameType] = set()
+
+    def profile(frame: FrameType, event: str, result: Any) -> None:
+        if event == "call":
+            caller, file = frame.f_back, frame.f_code.co_filename
+            called = caller and is_users(caller.f_code.co_filename) and not is_users(file)
+            if called and not is_ours(file) and not _kinds(list(frame.f_locals.values())):
+                began_finite.add(frame)
+        elif event == "return" and frame in began_finite:
+            began_finite.remove(frame)
+            for kind in _kinds(result):
+                shown = "NaN" if kind == "nan" else "Inf"
+                what = f"{frame.f_code.co_name} returned {shown} for finite arguments"
+                listener.glimpsed(kind, what, where())
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _kinds(x: Any) -> set[str]:
+    found = set()
+    for leaf in flattened(x):
+        if isinstance(leaf, (np.ndarray, np.generic)) and (s := values.measured(leaf)) is not None:
+            found |= {kind for kind, n in (("nan", s.num_nan), ("inf", s.num_inf)) if n}
+    return found

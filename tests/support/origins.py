@@ -1,0 +1,40 @@
+"""Judging an `Origin` against the line that a test has marked."""
+
+import inspect
+
+import pytest
+
+import arraycheck as ac
+
+
+def marked_line(mark="ORIGIN", depth=1):
+    """Return the number of the one line of the calling function that ends in the mark."""
+    lines, start = inspect.getsourcelines(inspect.stack(0)[depth].frame)
+    (number,) = [start + i for i, line in enumerate(lines) if line.rstrip().endswith(f"# {mark}")]
+    return number
+
+
+def expect(origin, phase="forward", *, exact=True, mark="ORIGIN"):
+    assert origin is not None
+    wanted = (inspect.stack(0)[1].filename, marked_line(mark, 2), phase, exact)
+    assert (origin.filename, origin.lineno, origin.phase, origin.exact) == wanted, str(origin)
+    return origin
+
+
+def expect_input(origin, name, index):
+    assert origin is not None
+    assert (origin.phase, origin.name, origin.index, origin.exact) == ("input", name, index, True)
+    return origin
+
+
+def failure(function, *args, **kwargs):
+    with pytest.raises(ac.NonFiniteError) as caught:
+        function(*args, **kwargs)
+    return caught.value
+
+
+def logged(directory, function, *args, level="report", **options):
+    """Return the records that one watched call leaves."""
+    with ac.options(output_dir=directory):
+        ac.watch(function, level=level, **options)(*args)
+    return ac.read_log(directory) if any(directory.iterdir()) else []
