@@ -13,6 +13,7 @@ MODULES = {
     "dask": ["dask.array", "distributed"],
     "cupy": ["cupy"],
     "ecosystem": ["scipy.sparse", "pandas", "pyarrow", "xarray", "h5py", "safetensors"],
+    "cross": ["array_api_strict", "jax", "torch", "scipy.special", "array_api_extra"],
     "flax": ["flax", "optax"],
     "paddle": ["paddle"],
     "tensorflow": ["tensorflow"],

@@ -1,0 +1,125 @@
+"""The arguments of the function under test, and their casts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..adapters import registry
+from ..adapters.numpy import dtype_of
+from ..adapters.python import PYTHON
+from ..core.dtypes import DTYPES, DType
+from ..core.refusals import UnsupportedError, type_name
+from ..files.tensors import numpy_dtype
+from ..kernels.host import HostArray
+from .values import is_float, widened, with_parts
+from .verdicts import CannotRunError
+
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+
+
+class Arguments:
+    """The arrays among `args` go to each backend. Anything else is passed as it is."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        if not isinstance(args, (tuple, list)):
+            msg = (
+                f"args must be a tuple of NumPy arrays, such as (x,), not a {type_name(type(args))}"
+            )
+            raise TypeError(msg)
+        self._args = tuple(args)
+        self.count = len(args)
+        self.positions = [i for i, arg in enumerate(args) if _is_array(arg, f"args[{i}]")]
+        self.arrays = [_native(np.array(args[i], order="C")) for i in self.positions]
+        if not self.arrays:
+            msg = "args holds no NumPy array, so no backend or dtype would make a difference"
+            raise ValueError(msg)
+        floats = [i for i, x in enumerate(self.arrays) if is_float(x)]
+        integers = [i for i, x in enumerate(self.arrays) if x.dtype != bool]
+        # Beside floats, integers are indices or labels.
+        self._varied = floats or integers or list(range(len(self.arrays)))
+        self.floats = floats
+
+    def name(self, i: int) -> str:
+        """Name the `i`-th array as the user knows it."""
+        return f"args[{self.positions[i]}]"
+
+    def default_dtypes(self) -> list[DType]:
+        """Return the dtypes to run in, when the user names none."""
+        own = [dtype_of(self.arrays[i].dtype) for i in self._varied]
+        if not self.floats:
+            return own[:1]
+        names = ("complex128", "complex64") if any(d.parts == 2 for d in own) else _FLOATS
+        return [DTYPES[name] for name in names]
+
+    def cast(self, dtype: DType) -> list[HostArray]:
+        """Return the arrays in a dtype. Real ones stay real beside complex ones."""
+        arrays = list(self.arrays)
+        mixed = any(dtype_of(arrays[i].dtype).parts == 2 for i in self._varied)
+        for i in self._varied if self.floats or dtype != self.default_dtypes()[0] else ():
+            parts = dtype_of(arrays[i].dtype).parts if mixed else dtype.parts
+            arrays[i] = rounded(arrays[i], dtype, parts, self.name(i))
+        return arrays
+
+    def make_complex(self) -> None:
+        """Turn the floating arrays complex, unless some are."""
+        if all(dtype_of(self.arrays[i].dtype).parts == 1 for i in self.floats):
+            self.arrays = self.cast(DTYPES["complex128"])
+
+    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `fn` as a function of the arrays alone."""
+
+        def bound(*arrays: Any) -> Any:
+            replaced = dict(zip(self.positions, arrays, strict=True))
+            return fn(*(replaced.get(i, arg) for i, arg in enumerate(self._args)))
+
+        return bound
+
+
+def rounded(x: HostArray, dtype: DType, parts: int, subject: str) -> HostArray:
+    """Round `x` to the real or complex type that has the precision of `dtype`."""
+    target = with_parts(dtype, parts)
+    if target is None or (parts == 2 and target.bits < 32):
+        msg = f"{subject} is complex, and no library has a complex {dtype.name}"
+        raise CannotRunError(msg)
+    wide = widened(x)
+    with np.errstate(all="ignore"):
+        cast = wide.astype(numpy_dtype(target))
+        if target.is_float:
+            lost = np.isfinite(wide) & ~np.isfinite(widened(cast))
+            lost |= np.isinf(wide) & (wide != widened(cast))
+        else:
+            lost = cast.astype(wide.dtype) != (np.trunc(wide) if is_float(x) else wide)
+            lost |= (wide <= -1) & (target.kind != "int")
+    if lost.any():
+        msg = f"{subject} holds {wide[lost][0]:g}, which does not fit {target.name}"
+        raise CannotRunError(msg)
+    return cast
+
+
+def _native(x: HostArray) -> HostArray:
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
+def _is_array(arg: Any, name: str) -> bool:
+    if isinstance(arg, (np.ndarray, np.number, np.bool_)):
+        try:
+            dtype_of(arg.dtype)
+        except UnsupportedError as error:
+            msg = f"cannot use {name}: {error}"
+            raise TypeError(msg) from None
+        if not isinstance(arg, np.ma.MaskedArray):
+            return True
+    if _holds_arrays(arg):
+        msg = (
+            f"{name} is a {type_name(type(arg))}, which cannot be given to every backend; "
+            "make each array in it a plain NumPy array, and an item of args"
+        )
+        raise TypeError(msg)
+    return False
+
+
+def _holds_arrays(x: Any) -> bool:
+    if (children := registry.children_of(x)) is not None:
+        return any(_holds_arrays(child) for _, child in children)
+    return not isinstance(x, type) and registry.adapter_for(x) not in (None, PYTHON)

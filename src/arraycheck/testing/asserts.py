@@ -1,0 +1,178 @@
+"""`assert_finite` and `assert_close`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..adapters import registry
+from ..core import display, trees
+from ..core.refusals import type_name
+from ..measuring import open_leaves
+from ..reporting.allow import Allow, offends, parse_allow
+from . import tolerances
+from .comparison import compare
+from .tolerances import Setting
+from .values import open_values
+from .wording import describe, indented
+
+_MAX_LEAVES = 10
+
+
+def assert_finite(x: Any, *, allow: Allow = ()) -> None:
+    """Assert that an array or tree holds no NaN or Inf.
+
+    Unlike `arraycheck.check`, it heeds no option, and logs and dumps nothing.
+
+    Parameters
+    ----------
+    x
+        An array of any library, a number, or a tree of them.
+    allow
+        Any of ``"nan"``, ``"inf"``, ``"+inf"`` and ``"-inf"``: what is there on purpose.
+
+    Raises
+    ------
+    AssertionError
+        If it holds one, or is a tree with no array in it.
+
+    Examples
+    --------
+    >>> from arraycheck.testing import assert_finite
+    >>> assert_finite({"scores": [0.5, float("-inf")]}, allow="-inf")
+    """
+    __tracebackhide__ = True
+    allowed = parse_allow(allow)
+    opened = open_leaves(x, None, skip_unknown=None)
+    if opened.tracer() is not None:
+        msg = "assert_finite needs values, and these are being traced; use arraycheck.check"
+        raise TypeError(msg)
+    if not opened.sources:
+        msg = "nothing was checked: the tree holds no arrays"
+        raise AssertionError(msg)
+    result = opened.measure()
+    leaves = list(result.leaves.values()) or [result]
+    if bad := [display.line(leaf) for leaf in leaves if offends(leaf, allowed)]:
+        msg = _listed("not finite", bad, len(leaves) if opened.is_tree else None)
+        raise AssertionError(msg)
+    if result.skipped:
+        msg = f"cannot check all of the input: {display.skipped(result)[0]}"
+        raise ValueError(msg)
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    atol: Setting = None,
+    rtol: Setting = None,
+    equal_nan: bool = False,
+    mismatch_fraction: float = 0.0,
+) -> None:
+    """Assert that ``|actual - expected| <= atol + rtol * |expected|`` for every element.
+
+    Parameters
+    ----------
+    actual, expected
+        Arrays, numbers, or trees of them with the same keys. Their libraries, devices and dtypes
+        may differ. Their shapes may not: nothing is broadcast.
+    atol, rtol
+        A number, or a mapping from dtype to number. The defaults go by the less precise of the
+        two dtypes, and are 0 for two integers.
+    equal_nan
+        Whether a NaN matches a NaN.
+    mismatch_fraction
+        The fraction of each array that may differ. It never excuses a NaN or Inf.
+
+    Raises
+    ------
+    AssertionError
+        If values, shapes or keys differ, or the trees hold no arrays.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from arraycheck.testing import assert_close
+    >>> assert_close(np.float32([0.1, 0.2]), [0.1, 0.2])
+    """
+    __tracebackhide__ = True
+    given = tolerances.parse(atol, rtol)
+    fraction = tolerances.amount("mismatch_fraction", mismatch_fraction, below=1)
+    problems, paths = [], []
+    for path, pair in _pairs(actual, expected, "", 0):
+        paths.append(path)
+        name = f"{display.printable(path)}: " if path else ""
+        if isinstance(pair, str):
+            problems.append(name + pair)
+            continue
+        a = open_values(pair[0], f"'{trees.join('actual', path)}'")
+        e = open_values(pair[1], f"'{trees.join('expected', path)}'")
+        if a.shape != e.shape:
+            problems.append(f"{name}the shapes differ: actual {a.label}, expected {e.label}")
+            continue
+        unit = tolerances.coarsest(a.dtype, e.dtype)
+        found = compare(a, e, given.over(tolerances.default(unit), unit), equal_nan=equal_nan)
+        if found.special or (found.finite and found.finite / found.size > fraction):
+            types = a.label if a.label == e.label else f"{a.label} against {e.dtype.name}"
+            problems.append(f"{name}{types}: {describe(found, fraction)}")
+    if not paths:
+        msg = "nothing was compared: neither side holds an array"
+        raise AssertionError(msg)
+    if problems:
+        msg = _listed("not close", problems, None if paths == [""] else len(paths))
+        raise AssertionError(msg)
+
+
+def _listed(verdict: str, problems: list[str], leaves: int | None) -> str:
+    if leaves is None:
+        return f"{verdict}: {problems[0]}"
+    more = len(problems) - _MAX_LEAVES
+    lines = problems[:_MAX_LEAVES] + [f"... and {more:,} more"] * (more > 0)
+    head = f"{verdict}: {len(problems):,} of {display.count(leaves, 'leaf', 'leaves')}"
+    return "\n".join([head, *indented(lines)])
+
+
+def _pairs(a: Any, e: Any, path: str, depth: int) -> Iterator[tuple[str, tuple[Any, Any] | str]]:
+    """Yield each path with its two leaves, or with how the trees differ there."""
+    if depth > trees.MAX_DEPTH:
+        msg = f"cannot compare '{path[:60]}...': the tree contains itself, or nests too deep"
+        raise ValueError(msg)
+    if a is None or e is None or trees.is_text(a) or trees.is_text(e):
+        if not (a is e or (trees.is_text(a) and trees.is_text(e) and a == e)):
+            yield path, f"actual is {_kind(a)}, expected is {_kind(e)}"
+        return
+    left, right = registry.children_of(a), registry.children_of(e)
+    if left is None and right is None:
+        yield path, (a, e)
+        return
+    # A list of numbers is one array, except beside a list of other things.
+    if type(a) in (list, tuple) or type(e) in (list, tuple):
+        left = enumerate(a) if isinstance(a, Sequence) else left
+        right = enumerate(e) if isinstance(e, Sequence) else right
+    if left is None or right is None:
+        yield path, f"actual is {_kind(a)}, expected is {_kind(e)}"
+        return
+    mine, theirs = _by_key(left), _by_key(right)
+    if (
+        isinstance(a, tuple)
+        and isinstance(e, tuple)
+        and hasattr(a, "_fields") != hasattr(e, "_fields")
+    ):
+        mine, theirs = dict(enumerate(a)), dict(enumerate(e))
+    for key in mine | theirs:
+        below = trees.join(path, str(key))
+        if key in mine and key in theirs:
+            yield from _pairs(mine[key], theirs[key], below, depth + 1)
+        else:
+            yield below, f"only in {'actual' if key in mine else 'expected'}"
+
+
+def _by_key(children: trees.Children) -> dict[object, Any]:
+    found: dict[object, Any] = {}
+    for position, (key, child) in enumerate(children):
+        # An optimizer keys its state by tensors, and a data frame may repeat a column's name.
+        key = position if getattr(key, "shape", ()) != () else key
+        found[f"{key}#{position}" if key in found else key] = child
+    return found
+
+
+def _kind(x: object) -> str:
+    return repr(x) if x is None or trees.is_text(x) else f"a {type_name(type(x))}"

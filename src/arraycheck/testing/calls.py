@@ -1,0 +1,133 @@
+"""Calling the function under test on one backend, and taking its result apart."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..adapters import registry
+from ..adapters.runners.base import LAYOUTS, Runner
+from ..core import trees
+from ..core.blocks import unravel
+from ..kernels.host import HostArray
+from .values import to_host
+from .verdicts import attempt
+
+Arrays = dict[str, HostArray]
+
+
+def flatten(x: Any, *, literal: bool = False, path: str = "") -> dict[str, Any]:
+    """Return the leaves of a result by path. With `literal`, a list of numbers is one leaf.
+
+    Tuples go by position, since libraries do not agree on the names of their fields.
+    """
+    children = _children(x, literal)
+    if children is None:
+        return {path: x}
+    if path.count(".") >= trees.MAX_DEPTH:
+        msg = f"cannot check '{path[:60]}...': the tree contains itself, or nests too deep"
+        raise ValueError(msg)
+    leaves: dict[str, Any] = {}
+    for key, child in children:
+        for below, leaf in flatten(child, literal=literal, path=trees.join(path, str(key))).items():
+            if below in leaves:
+                msg = f"two outputs have the path '{below}'; rename one"
+                raise ValueError(msg)
+            leaves[below] = leaf
+    return leaves
+
+
+def _children(x: Any, literal: bool) -> trees.Children | None:
+    if isinstance(x, tuple) or (isinstance(x, list) and not literal):
+        return enumerate(x)
+    return registry.children_of(x)
+
+
+def rebuild(like: Any, leaves: Mapping[str, Any], path: str = "") -> Any:
+    """Return a tree shaped as `like`, with None for a leaf that is not in `leaves`."""
+    children = _children(like, False)
+    if children is None or children == ():
+        return leaves.get(path)
+    built = {key: rebuild(child, leaves, trees.join(path, str(key))) for key, child in children}
+    if isinstance(like, list):
+        return list(built.values())
+    if isinstance(like, tuple):
+        return getattr(type(like), "_make", tuple)(built.values())
+    if isinstance(like, Mapping):
+        return built
+    clone = copy.copy(like)
+    for key, child in built.items():
+        object.__setattr__(clone, str(key), child)
+    return clone
+
+
+def output_name(path: str) -> str:
+    """Name an output as a message does."""
+    return f"output {path}" if path else "the output"
+
+
+class Call:
+    """A function of some arrays that gives others by name, on one backend."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        subject: str,
+        run: Callable[[list[Any]], Mapping[str, Any]],
+        names: Callable[[str], str] = output_name,
+    ) -> None:
+        self.runner, self.subject, self.name = runner, subject, names
+        self._run = run
+
+    def __call__(self, arrays: Sequence[HostArray], layout: str | None = None) -> Arrays:
+        """Return the results for these inputs."""
+        with self.runner.scope(arrays):
+            return self._to_host(attempt(self.subject, self._run, self._put(arrays, layout)))
+
+    def inspected(
+        self, arrays: Sequence[HostArray], names: Sequence[str], problems: list[str]
+    ) -> Arrays:
+        """Return the results, and add a problem for each misplaced one and each changed input."""
+        with self.runner.scope(arrays):
+            inputs = self._put(arrays, None)
+            before = [to_host(x, name) for x, name in zip(inputs, names, strict=True)]
+            results = attempt(self.subject, self._run, inputs)
+            for key, result in results.items():
+                # A Python integer, such as a size, is the same in every library.
+                if not isinstance(result, int) and (how := self.runner.misplaced(result)):
+                    problems.append(f"{self.name(key)} {how}")
+            found = self._to_host(results)
+            for x, original, name in zip(inputs, before, names, strict=True):
+                if change := _change(x, original):
+                    problems.append(f"{self.subject} changed {name}: {change}")
+        return found
+
+    def layouts(self, arrays: Sequence[HostArray]) -> Iterator[str]:
+        """Yield the layouts in which some of these arrays would not be contiguous."""
+        axes = max(sum(extent > 1 for extent in x.shape) for x in arrays)
+        return iter(LAYOUTS[:axes] if self.runner.has_strides else ())
+
+    def _put(self, arrays: Sequence[HostArray], layout: str | None) -> list[Any]:
+        runner = self.runner
+        return [runner.put_as(x, layout) if layout else runner.put(x) for x in arrays]
+
+    def _to_host(self, results: Mapping[str, Any]) -> Arrays:
+        return {key: to_host(result, self.name(key)) for key, result in results.items()}
+
+
+def _change(x: Any, original: HostArray) -> str | None:
+    try:
+        now = to_host(x, "it")
+    except ValueError as error:
+        return str(error).partition(": ")[2]
+    if (now.dtype, now.shape) != (original.dtype, original.shape):
+        return f"it is now {now.dtype}{list(now.shape)}"
+    if now.tobytes() == original.tobytes():
+        return None
+    bits = f"V{now.itemsize}"
+    changed = np.flatnonzero(now.view(bits) != original.view(bits))
+    first = int(changed[0])
+    values = f"from {original.flat[first]!s} to {now.flat[first]!s}"
+    place = list(unravel(first, now.shape))
+    return f"{changed.size:,} of {now.size:,} values, first at {place} {values}"

@@ -1,0 +1,181 @@
+"""Comparing two arrays of one shape, a block at a time."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.blocks import blocks, unravel
+from ..core.dtypes import DTYPES, DType
+from ..kernels.host import HostArray
+from .tolerances import Tolerance, coarsest, mantissa
+from .values import Values
+
+_FETCH = 1 << 20  # elements taken from a library at a time: each fetch may be a transfer
+_CHUNK = 1 << 15  # elements computed on at a time, so that the temporaries stay in the cache
+_MARGIN = 1 - 2.0**-20  # covers the rounding of the quick test
+
+
+class Element(NamedTuple):
+    """A pair of values that differ."""
+
+    place: tuple[int, ...]
+    actual: Any
+    expected: Any
+    error: float = math.nan
+
+
+@dataclasses.dataclass
+class Differences:
+    """What a comparison found. The errors are those of the finite values that differ."""
+
+    size: int
+    tolerance: Tolerance
+    unit: DType  # the dtype whose steps are counted as ULPs
+    finite: int = 0
+    worst: dict[str, Element] = dataclasses.field(default_factory=dict)  # by kind of error
+    special: dict[str, tuple[int, Element]] = dataclasses.field(default_factory=dict)
+    passing_atol: float = 0.0  # with the same rtol
+    passing_rtol: float = 0.0  # with the same atol
+
+    @property
+    def count(self) -> int:
+        """How many elements differ."""
+        return self.finite + sum(count for count, _ in self.special.values())
+
+
+def compare(
+    actual: Values, expected: Values, tolerance: Tolerance, *, equal_nan: bool = False
+) -> Differences:
+    """Find the elements that are further apart than `tolerance`."""
+    shape = actual.shape
+    found = Differences(math.prod(shape), tolerance, coarsest(actual.dtype, expected.dtype))
+    work = _work_dtype(actual.dtype, expected.dtype)
+    atols = np.ravel(tolerance.atol) if isinstance(tolerance.atol, np.ndarray) else None
+    start = 0
+    with np.errstate(all="ignore"):
+        for index in blocks(shape, _FETCH) if found.size else ():
+            left, right = actual.fetch(index).reshape(-1), expected.fetch(index).reshape(-1)
+            for offset in range(0, left.size, _CHUNK):
+                a, e = left[offset : offset + _CHUNK], right[offset : offset + _CHUNK]
+                atol = tolerance.atol if atols is None else atols[start : start + a.size]
+                doubtful = _doubtful(a, e, work, atol, tolerance.rtol)
+                if doubtful.size:
+                    atol = atol[doubtful] if isinstance(atol, np.ndarray) else atol
+                    pairs = _Pairs(shape, start + doubtful, a[doubtful], e[doubtful])
+                    _judge(found, pairs, atol, equal_nan)
+                start += a.size
+    return found
+
+
+def _work_dtype(*dtypes: DType) -> np.dtype[Any] | None:
+    """Return a float dtype that holds both sides exactly, if there is one."""
+    if any(not d.is_float and d.bits > 32 for d in dtypes):
+        return None
+    is_complex = any(d.parts == 2 for d in dtypes)
+    if any(d.kind == "longdouble" for d in dtypes):
+        return np.dtype(np.clongdouble if is_complex else np.longdouble)
+    narrow = all(d.bits <= (32 if d.is_float else 16) for d in dtypes)
+    return np.dtype(f"{'c' if is_complex else 'f'}{(4 if narrow else 8) * (1 + is_complex)}")
+
+
+def _doubtful(
+    a: HostArray, e: HostArray, work: np.dtype[Any] | None, atol: Any, rtol: float
+) -> HostArray:
+    """Return the positions that a quick test cannot pass."""
+    if work is None:
+        both_integers = a.dtype.kind in "iu" and e.dtype.kind in "iu"
+        return np.flatnonzero(a != e) if both_integers else np.arange(a.size)
+    a, e = a.astype(work, copy=False), e.astype(work, copy=False)
+    allowed = np.abs(e)
+    allowed *= rtol * _MARGIN
+    allowed += atol * _MARGIN
+    # An infinite allowance proves nothing: a complex magnitude can overflow where no part does.
+    passed = np.abs(a - e) < (
+        np.where(allowed < np.inf, allowed, 0) if work.kind == "c" else allowed
+    )
+    if passed.all():
+        return np.empty(0, np.intp)
+    return np.flatnonzero(~passed & (a != e))
+
+
+class _Pairs(NamedTuple):
+    shape: tuple[int, ...]
+    positions: HostArray
+    actual: HostArray
+    expected: HostArray
+
+    def element(self, i: Any, error: float = math.nan) -> Element:
+        index = unravel(int(self.positions[i]), self.shape)
+        return Element(index, self.actual[i], self.expected[i], error)
+
+
+def _judge(found: Differences, pairs: _Pairs, atol: Any, equal_nan: bool) -> None:
+    """Add to `found` those of the pairs that differ."""
+    (a, a_rest), (e, e_rest) = _split(pairs.actual), _split(pairs.expected)
+    finite = np.isfinite(a) & np.isfinite(e)
+    if not finite.all():
+        a_nan, e_nan = np.isnan(a), np.isnan(e)
+        for kind, mask in {
+            "NaN in actual only": a_nan & ~e_nan,
+            "NaN in expected only": e_nan & ~a_nan,
+            "NaN in both": a_nan & e_nan & (not equal_nan),
+            "Inf mismatch": ~finite & ~a_nan & ~e_nan & (a != e),
+        }.items():
+            if count := int(np.count_nonzero(mask)):
+                before, first = found.special.get(kind) or (0, pairs.element(mask.argmax()))
+                found.special[kind] = before + count, first
+
+    if pairs.actual.dtype == object or pairs.expected.dtype == object:
+        error = np.abs(_rounded(pairs.actual.astype(object) - pairs.expected.astype(object)))
+    else:
+        error = np.abs((a - e) + (a_rest - e_rest))
+    rtol, size = found.tolerance.rtol, np.abs(e)
+    slack = np.abs(e * rtol)
+    differs = np.flatnonzero(finite & (error > atol + slack))
+    if not differs.size:
+        return
+    found.finite += differs.size
+    found.passing_atol = max(found.passing_atol, float((error - slack)[differs].max()))
+    found.passing_rtol = max(found.passing_rtol, float(((error - atol) / size)[differs].max()))
+    errors = {"absolute": error[differs], "relative": (error / size)[differs]}
+    if found.unit.is_float:
+        errors["ULP"] = _ulps(a[differs], e[differs], found.unit)
+    for kind, amounts in errors.items():
+        i = amounts.argmax()
+        if kind not in found.worst or amounts[i] > found.worst[kind].error:
+            found.worst[kind] = pairs.element(differs[i], float(amounts[i]))
+
+
+def _split(x: HostArray) -> tuple[HostArray, Any]:
+    """Return floats of at least 64 bits, and what they lack of a large integer."""
+    if x.dtype == object:
+        return _rounded(x), 0.0
+    if x.dtype.kind in "iu" and x.itemsize == 8:
+        rest = np.where(np.abs(x.astype(np.float64)) < 2.0**53, 0, x & 0x7FF)
+        return (x - rest).astype(np.float64), rest.astype(np.float64)
+    if x.dtype.char in "gG":
+        return x, 0.0
+    return x.astype(np.complex128 if "complex" in x.dtype.name else np.float64), 0.0
+
+
+def _rounded(numbers: HostArray) -> HostArray:
+    """Convert Python numbers to floats, with integers that are too large held at the limit."""
+    limit = int(np.finfo(np.float64).max)
+    return np.array([float(min(max(n, -limit), limit)) if type(n) is int else n for n in numbers])
+
+
+def _ulps(a: HostArray, e: HostArray, unit: DType) -> HostArray:
+    """Count the steps of `unit` from each value to the other."""
+    if a.dtype.kind == "c" or e.dtype.kind == "c":
+        return np.asarray(np.maximum(_ulps(a.real, e.real, unit), _ulps(a.imag, e.imag, unit)))
+    bits = mantissa(unit)
+    lowest = 1 - (unit.bias or DTYPES["float64"].bias)  # the exponent of the subnormals
+
+    def place(x: HostArray) -> tuple[HostArray, HostArray]:
+        exponent = np.where(x == 0, lowest, np.maximum(np.frexp(x)[1] - 1, lowest))
+        return np.sign(x) * (exponent - lowest), np.ldexp(x, bits - exponent)
+
+    (a_binade, a_step), (e_binade, e_step) = place(a), place(e)
+    return np.asarray(np.abs((a_binade - e_binade) * 2.0**bits + (a_step - e_step)))

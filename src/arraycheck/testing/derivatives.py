@@ -1,0 +1,182 @@
+"""A function and its gradient on one backend, for given cotangents."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..adapters.numpy import dtype_of
+from ..adapters.runners.base import Runner
+from ..core.dtypes import DType
+from ..core.refusals import type_name
+from ..kernels.host import HostArray
+from .arguments import Arguments, rounded
+from .calls import Arrays, Call, flatten, output_name, rebuild
+from .matrix import Function
+from .values import is_float, to_host, widened
+from .verdicts import CannotRunError, FailedError
+
+
+class Cotangents:
+    """The weights of the outputs: the user's, or random ones that every backend shares."""
+
+    def __init__(self, given: Any, seed: int, *, ones: bool) -> None:
+        self._seed, self._ones = seed, ones
+        self._given: Arrays | None = None
+        if given is not None:
+            leaves = flatten(given, literal=True)
+            self._given = {path: to_host(x, "cotangents") for path, x in leaves.items()}
+
+    def of(self, outputs: Arrays) -> Arrays:
+        """Return a cotangent in 64 bits for each output that has one."""
+        floats = {path: x for path, x in outputs.items() if is_float(x)}
+        if not floats:
+            msg = "fn has no floating output to differentiate"
+            raise FailedError(msg)
+        if self._given is not None:
+            return self._checked(self._given, floats)
+        if not self._ones:
+            return {path: self._random(path, x) for path, x in floats.items()}
+        if sum(x.size for x in floats.values()) != 1:
+            msg = (
+                "expected gradients depend on the cotangents, and fn does not return a scalar: "
+                "pass cotangents= too, or make expected a function like vjp"
+            )
+            raise ValueError(msg)
+        return {path: np.ones_like(widened(x)) for path, x in floats.items()}
+
+    def _random(self, path: str, output: HostArray) -> HostArray:
+        # None is near zero, where it would hide its output's errors.
+        rng = np.random.default_rng([self._seed, zlib.crc32(path.encode())])
+        spread = rng.uniform(-1, 1, (dtype_of(output.dtype).parts, *output.shape))
+        parts = spread + np.copysign(0.5, spread)
+        return np.asarray(parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1])
+
+    @staticmethod
+    def _checked(given: Arrays, outputs: Arrays) -> Arrays:
+        if list(outputs) == [""] and list(given) == ["0"]:
+            given = {"": given["0"]}
+        if not given or not given.keys() <= outputs.keys():
+            has = "one array" if "" in outputs else f"the floating outputs {', '.join(outputs)}"
+            msg = f"cotangents must be arranged as the result of fn is, which has {has}"
+            raise ValueError(msg)
+        for path, x in given.items():
+            if x.shape != outputs[path].shape:
+                shapes = f"{x.shape}, not {outputs[path].shape}"
+                msg = f"the cotangent of {output_name(path)} has shape {shapes}"
+                raise ValueError(msg)
+        if not any(x.any() for x in given.values()):
+            msg = "the cotangents are all zero, so any gradient of zero would pass"
+            raise ValueError(msg)
+        return {path: x.astype(widened(outputs[path]).dtype) for path, x in given.items()}
+
+
+class Derivative:
+    """Runs `fn`, and `vjp` or else the backend's own differentiation.
+
+    Gradients are keyed by the names of their arguments.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        fn: Function,
+        vjp: Function | None,
+        arguments: Arguments,
+        wrt: list[int],
+    ) -> None:
+        if vjp is None and not runner.has_autodiff:
+            msg = "it has no automatic differentiation; pass vjp="
+            raise CannotRunError(msg)
+        self.runner, self._vjp, self._arguments, self._wrt = runner, vjp, arguments, wrt
+        self._fn = arguments.bind(fn)
+        self._compiled = runner.compile(self._fn)
+        self._backward: dict[tuple[str, ...], Call] = {}
+        self.result: Any = None  # the last one, whose arrangement the cotangents follow
+        self.forward = Call(runner, "fn", self._forward)
+
+    def _forward(self, arrays: list[Any]) -> dict[str, Any]:
+        self.result = self._compiled(*arrays)
+        return flatten(self.result)
+
+    def backward(self, cotangents: Arrays) -> Call:
+        """Return the gradient as a function of the arrays and then these cotangents."""
+        paths = tuple(cotangents)
+        if paths not in self._backward:
+            if self._vjp is not None:
+                call = by_hand(
+                    self.runner, self._vjp, "vjp", self.result, paths, self._arguments, self._wrt
+                )
+            else:
+                call = self._automatic(paths)
+            self._backward[paths] = call
+        return self._backward[paths]
+
+    def _automatic(self, paths: tuple[str, ...]) -> Call:
+        pullback = self.runner.pullback(lambda *arrays: flatten(self._fn(*arrays)), self._wrt)
+        count, names = len(self._arguments.arrays), map(self._arguments.name, self._wrt)
+        keys = list(names)
+
+        def run(inputs: list[Any]) -> dict[str, Any]:
+            found = pullback(inputs[:count], dict(zip(paths, inputs[count:], strict=True)))
+            return dict(zip(keys, found, strict=True))
+
+        return Call(self.runner, "differentiating fn", run, gradient_name)
+
+
+def by_hand(
+    runner: Runner,
+    vjp: Function,
+    subject: str,
+    result: Any,
+    paths: Sequence[str],
+    arguments: Arguments,
+    wrt: list[int],
+) -> Call:
+    """Wrap a function ``vjp(cotangents, *args)``. The cotangents are arranged as `result` is."""
+    count = len(arguments.arrays)
+
+    def flat(*inputs: Any) -> dict[str, Any]:
+        cotangents = rebuild(result, dict(zip(paths, inputs[count:], strict=True)))
+        found = arguments.bind(lambda *args: vjp(cotangents, *args))(*inputs[:count])
+        return gradients_in(found, subject, arguments, wrt)
+
+    compiled = runner.compile(flat)
+    return Call(runner, subject, lambda inputs: compiled(*inputs), gradient_name)
+
+
+def gradients_in(found: Any, subject: str, arguments: Arguments, wrt: list[int]) -> dict[str, Any]:
+    """Pick the wanted gradients from one for each argument, floating array or item of `wrt`."""
+    positions = arguments.positions
+    if not isinstance(found, Mapping):
+        numbers = (
+            isinstance(found, list) and len(wrt) == 1 and list(flatten(found, literal=True)) == [""]
+        )
+        items = found if isinstance(found, (tuple, list)) and not numbers else [found]
+        orders = [
+            range(arguments.count),
+            *([positions[i] for i in s] for s in (arguments.floats, wrt)),
+        ]
+        order = next((order for order in orders if len(order) == len(items)), None)
+        if order is None:
+            what = f"{len(items)} gradients" if items is found else f"a {type_name(type(found))}"
+            msg = f"{subject} gave {what}, not a tuple of {arguments.count}: one for each of args"
+            raise FailedError(msg)
+        found = dict(zip(order, items, strict=True))
+    for i in wrt:
+        if found.get(positions[i]) is None:
+            msg = f"{subject} gave no gradient for {arguments.name(i)}; to leave it out, pass wrt="
+            raise FailedError(msg)
+    return {arguments.name(i): found[positions[i]] for i in wrt}
+
+
+def gradient_name(argument: str) -> str:
+    """Name a gradient as a message does."""
+    return f"the gradient for {argument}"
+
+
+def cast_like(cotangents: Arrays, outputs: Arrays) -> list[HostArray]:
+    """Round each cotangent to the dtype of its output."""
+    dtypes: dict[str, DType] = {path: dtype_of(outputs[path].dtype) for path in cotangents}
+    return [rounded(cotangents[path], d, d.parts, "a cotangent") for path, d in dtypes.items()]

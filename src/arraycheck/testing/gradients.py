@@ -1,0 +1,294 @@
+"""`check_grad`."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..adapters import runners
+from ..adapters.runners.base import Runner, UnavailableError
+from ..core.dtypes import DTYPES, DType
+from ..kernels.host import HostArray
+from . import tolerances
+from .arguments import Arguments
+from .calls import Arrays, Call, output_name
+from .comparison import compare
+from .derivatives import Cotangents, Derivative, by_hand, cast_like, gradient_name, gradients_in
+from .matrix import Cell, Functions, Implementations, choose_dtypes, listed, run_all
+from .oracle import Oracle
+from .reference import Judge, Reference
+from .report import Report
+from .tolerances import Given, Setting
+from .values import on_host, to_host, widened
+from .verdicts import CannotRunError, FailedError, RaisedError
+from .wording import describe, summary_of
+
+
+def check_grad(
+    fn: Functions,
+    args: Sequence[Any],
+    *,
+    wrt: int | Iterable[int] | None = None,
+    vjp: Functions | None = None,
+    expected: Any = None,
+    cotangents: Any = None,
+    backends: str | Iterable[str] | None = None,
+    dtypes: Any = None,
+    atol: Setting = None,
+    rtol: Setting = None,
+    seed: int = 0,
+) -> Report:
+    """Check a function's gradient, on each backend in each dtype.
+
+    The gradient must be the same in two runs, agree with that of the same library on the CPU,
+    and agree with central differences in float64, or with `expected`.
+
+    Parameters
+    ----------
+    fn, args, backends, dtypes
+        As for `check_output`.
+    wrt
+        The positions in `args` to differentiate by. By default, every floating array.
+    vjp
+        ``vjp(cotangents, *args)``, or a mapping from backend to such a function: a gradient to
+        check in place of the library's own. The cotangents are arranged as the result of `fn`
+        is. It returns a tuple with a gradient for each argument, or a lone gradient.
+    expected
+        The right gradients, in place of central differences: values, or a function like `vjp`
+        that gets NumPy arrays in float64. Values need `cotangents`, unless `fn` gives a scalar.
+    cotangents
+        The weight of each output element, arranged as the result of `fn` is. None leaves an
+        output out. By default they are random.
+    atol, rtol
+        A number, or a mapping from dtype to number. With either, two runs may differ that much.
+    seed
+        Seeds the cotangents and the directions. No library's own generator is used.
+
+    Returns
+    -------
+    Report
+        What ran, and what was skipped and why.
+
+    Raises
+    ------
+    AssertionError
+        If any combination fails, a backend that was named is missing, or nothing ran.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from arraycheck.testing import check_grad
+    >>> x = np.linspace(-1, 1, 5)
+    >>> check_grad(np.sin, (x,), vjp=lambda g, x: g * np.cos(x), backends="numpy", dtypes="float32")
+    backend  float32
+    numpy    passed
+    """
+    __tracebackhide__ = True
+    functions, arguments = Implementations(fn, "fn"), Arguments(args)
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        msg = f"seed must be an integer that is not negative, not {seed!r}"
+        raise ValueError(msg)
+    varied, chosen = _choose_inputs(wrt, arguments), choose_dtypes(dtypes, arguments)
+    if others := [dtype.name for dtype in chosen if not dtype.is_float]:
+        msg = f"dtypes has {others[0]}, in which there are no gradients"
+        raise ValueError(msg)
+    if any(dtype.parts == 2 for dtype in chosen):
+        arguments.make_complex()
+    has_values = expected is not None and not callable(expected)
+    check = _GradientCheck(
+        functions,
+        None if vjp is None else Implementations(vjp, "vjp"),
+        arguments,
+        varied,
+        expected,
+        Cotangents(cotangents, int(seed), ones=has_values),
+        tolerances.parse(atol, rtol),
+        max(chosen, key=tolerances.mantissa),
+        int(seed),
+    )
+    return run_all(
+        "check_grad", check, functions, backends, chosen, dtypes_named=dtypes is not None
+    )
+
+
+def _choose_inputs(wrt: int | Iterable[int] | None, arguments: Arguments) -> list[int]:
+    """Return the indices among the arrays of the inputs to differentiate by."""
+    floats = {arguments.positions[i]: i for i in arguments.floats}
+    if not floats:
+        msg = "args holds no floating array to differentiate by"
+        raise ValueError(msg)
+    chosen = []
+    for position in floats if wrt is None else listed(wrt, "wrt"):
+        if isinstance(position, bool) or not isinstance(position, numbers.Integral):
+            msg = f"wrt takes positions in args, not {position!r}"
+            raise TypeError(msg)
+        if (i := floats.get(int(position) + arguments.count * (int(position) < 0))) is None:
+            msg = f"wrt has {position}, but the floating arrays in args are at {list(floats)}"
+            raise ValueError(msg)
+        chosen.append(i)
+    if not any(arguments.arrays[i].size for i in chosen):
+        msg = "the arrays to differentiate by are empty, so nothing would be checked"
+        raise ValueError(msg)
+    return list(dict.fromkeys(chosen))
+
+
+@dataclasses.dataclass
+class _GradientCheck:
+    functions: Implementations
+    vjps: Implementations | None
+    arguments: Arguments
+    wrt: list[int]
+    expected: Any
+    cotangents: Cotangents
+    given: Given
+    finest: DType  # the differences are judged by its tolerance
+    seed: int
+    derivatives: dict[Runner, Derivative] = dataclasses.field(default_factory=dict)
+    oracles: dict[Runner, Oracle | str] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, cell: Cell) -> None:
+        arguments = self.arguments
+        if cell.runner not in self.derivatives:
+            self.derivatives[cell.runner] = self._derivative(cell, cell.runner)
+        derivative = self.derivatives[cell.runner]
+        arrays = arguments.cast(cell.dtype)
+        names = [arguments.name(i) for i in range(len(arrays))]
+        outputs = derivative.forward.inspected(arrays, names, cell.problems)
+        weights = self.cotangents.of(outputs)
+        inputs = [*arrays, *cast_like(weights, outputs)]
+        names += [f"the cotangent of {output_name(path)}" for path in weights]
+
+        backward = derivative.backward(weights)
+        found = backward.inspected(inputs, names, cell.problems)
+        found = self._well_formed(cell, found, arrays)
+        repeats = self._repeats(cell, found, backward(inputs))
+
+        reference, source = self._reference(cell, derivative, weights, inputs)
+        judge = Judge(cell, reference, self.given, tolerances.gradient_rtol)
+        if repeats:
+            self._against_cpu(cell, judge, found, arrays, inputs, weights)
+            judge.across_layouts(backward, inputs, found)
+        for name, gradient in found.items():
+            right = reference.values.get(name)
+            if right is not None and right.shape != gradient.shape:
+                shapes = f"{gradient.shape}, but {source} has {right.shape}"
+                cell.problems.append(f"{gradient_name(name)} has shape {shapes}")
+            elif right is not None:
+                judge.against_reference(name, gradient, gradient_name(name), source)
+
+    def _derivative(self, cell: Cell, runner: Runner) -> Derivative:
+        """Prepare the gradient on the cell's backend, or on that backend's CPU."""
+        fn = self.functions.get(runner.name) or cell.fn
+        vjp = self.vjps and (self.vjps.get(runner.name) or self.vjps.get(cell.runner.name))
+        return Derivative(runner, fn, vjp or None, self.arguments, self.wrt)
+
+    def _well_formed(self, cell: Cell, found: Arrays, arrays: list[HostArray]) -> Arrays:
+        """Check that each gradient has the type of its input, and drop those of another shape."""
+        kept = {}
+        for i in self.wrt:
+            name, x = self.arguments.name(i), arrays[i]
+            if (found[name].shape, found[name].dtype) != (x.shape, x.dtype):
+                types = f"{on_host(found[name]).label}, not {on_host(x).label}"
+                cell.problems.append(f"{gradient_name(name)} is {types}")
+            if found[name].shape == x.shape:
+                kept[name] = found[name]
+        if not kept:
+            raise FailedError(cell.problems[-1])
+        return kept
+
+    def _repeats(self, cell: Cell, first: Arrays, second: Arrays) -> bool:
+        """Check that a second run gave the same gradients."""
+        before = len(cell.problems)
+        for name, x in first.items():
+            rtol = self.given.rtol(cell.dtype) or 0.0
+            fallback = tolerances.Tolerance(rtol * tolerances.typical(widened(x)), rtol)
+            how = f"{gradient_name(name)} is not deterministic: between two runs on the same inputs"
+            if second[name].shape != x.shape:
+                cell.problems.append(f"{how}, its shape changed")
+                continue
+            tolerance = self.given.over(fallback, cell.dtype)
+            found = compare(on_host(second[name]), on_host(x), tolerance, equal_nan=True)
+            if found.count:
+                cell.problems.append(f"{how}, {describe(found)}")
+        return len(cell.problems) == before
+
+    def _against_cpu(
+        self,
+        cell: Cell,
+        judge: Judge,
+        found: Arrays,
+        arrays: list[HostArray],
+        inputs: list[HostArray],
+        weights: Arrays,
+    ) -> None:
+        try:
+            if (cpu := cell.runner.on_cpu()) is None:
+                return
+            if lack := cpu.lacks(cell.dtype, insist=False):
+                raise CannotRunError(lack)
+            derivative = self._derivative(cell, cpu)
+            derivative.forward(arrays)
+            other = derivative.backward(weights)(inputs)
+        except (CannotRunError, FailedError, UnavailableError) as error:
+            cause = summary_of(error.error) if isinstance(error, RaisedError) else error
+            cell.unchecked.append(f"not compared with the CPU ({cause})")
+        else:
+            judge.between_runs(found, other, gradient_name, "on the CPU")
+
+    def _reference(
+        self, cell: Cell, derivative: Derivative, weights: Arrays, inputs: list[HostArray]
+    ) -> tuple[Reference, str]:
+        """Return the right gradients, and what to call them."""
+        wide = [widened(x) for x in inputs]
+        evaluate: Call | Oracle = derivative.backward(weights)
+        values: Arrays = {}
+        source = "expected"
+        try:
+            if callable(self.expected):
+                numpy = runners.runner_for("numpy")
+                evaluate = by_hand(
+                    numpy,
+                    self.expected,
+                    source,
+                    derivative.result,
+                    list(weights),
+                    self.arguments,
+                    self.wrt,
+                )
+                values = evaluate(wide)
+            elif self.expected is not None:
+                given = gradients_in(self.expected, source, self.arguments, self.wrt)
+                values = {name: to_host(x, source) for name, x in given.items()}
+            elif oracle := self._oracle(cell, derivative):
+                evaluate, source = oracle, f"that in {oracle.dtype.name}"
+                values = oracle(wide)
+        except RaisedError as failure:  # it says nothing of what the backend can run
+            cell.problems.append(f"there is no reference: {failure}")
+        return Reference(values, evaluate, wide, cell.dtype, jumps=True), source
+
+    def _oracle(self, cell: Cell, derivative: Derivative) -> Oracle | None:
+        """Add the verdict of the differences to the cell. Return the oracle if it was confirmed."""
+        if cell.runner not in self.oracles:
+            self.oracles[cell.runner] = self._find_oracle(derivative)
+        oracle = self.oracles[cell.runner]
+        if isinstance(oracle, str):
+            cell.obstacle = oracle
+            return None
+        cell.problems += oracle.problems
+        cell.unchecked += oracle.unchecked
+        cell.obstacle = oracle.obstacle
+        return None if oracle.problems else oracle
+
+    def _find_oracle(self, derivative: Derivative) -> Oracle | str:
+        causes = []
+        for name in ("float64", "float32"):
+            try:
+                oracle = Oracle(derivative, self.arguments, self.cotangents, DTYPES[name])
+            except (CannotRunError, FailedError) as error:
+                causes.append(summary_of(error.error) if isinstance(error, RaisedError) else error)
+                continue
+            rtol = self.given.rtol(self.finest)
+            rtol = tolerances.gradient_rtol(self.finest) if rtol is None else rtol
+            oracle.examine(self.wrt, self.given.atol(self.finest), rtol, self.seed)
+            return oracle
+        return f"differences need fn to run in float64 or float32 ({causes[0]}); pass expected="

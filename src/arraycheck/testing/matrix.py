@@ -1,0 +1,148 @@
+"""Choosing the backends and dtypes of a check, and running each combination."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..adapters import runners
+from ..adapters.runners.base import Runner, UnavailableError
+from ..core.dtypes import DType
+from .arguments import Arguments
+from .report import Report, Row, failure_of
+from .tolerances import parse_dtype
+from .verdicts import CannotRunError, FailedError, RaisedError
+from .wording import summary_of
+
+Function = Callable[..., Any]
+Functions = Function | Mapping[str, Function]
+
+
+class Implementations:
+    """A function, or one for each of some backends."""
+
+    def __init__(self, fn: Functions, argument: str) -> None:
+        self.by_backend = dict(fn) if isinstance(fn, Mapping) else {}
+        self._common = None if isinstance(fn, Mapping) else fn
+        functions = list(self.by_backend.values()) if isinstance(fn, Mapping) else [fn]
+        if not functions or not all(map(callable, functions)):
+            msg = f"{argument} must be a function or a mapping from backend to function, not {fn!r}"
+            raise TypeError(msg)
+        for backend in self.by_backend:
+            runners.library_of(backend)
+        named = functions[0].func if isinstance(functions[0], functools.partial) else functions[0]
+        self.name = getattr(named, "__name__", type(named).__name__)
+
+    def get(self, backend: str) -> Function | None:
+        """Return the function for a backend. That of ``"jax"`` serves ``"jax:jit"`` too."""
+        while backend and backend not in self.by_backend:
+            backend = backend.rpartition(":")[0]
+        return self.by_backend.get(backend, self._common)
+
+
+@dataclasses.dataclass
+class Cell:
+    """One combination, and what has been found in it so far."""
+
+    runner: Runner
+    fn: Function
+    dtype: DType
+    problems: list[str] = dataclasses.field(default_factory=list)
+    unchecked: list[str] = dataclasses.field(default_factory=list)  # though it may pass
+    obstacle: str | None = None  # why it cannot pass, though nothing is found wrong
+
+
+def run_all(
+    title: str,
+    check: Callable[[Cell], None],
+    functions: Implementations,
+    backends: str | Iterable[str] | None,
+    dtypes: list[DType],
+    *,
+    dtypes_named: bool,
+) -> Report:
+    """Run `check` in every combination, and raise if any failed or none ran."""
+    __tracebackhide__ = True
+    plugin = sys.modules.get("_arraycheck_pytest")
+    names, required = _choose_backends(backends, functions, plugin.selection() if plugin else None)
+    rows = []
+    for name in names:
+        try:
+            if (fn := functions.get(name)) is None:
+                msg = f"fn has no implementation for {name}"
+                raise UnavailableError(msg)
+            runner = runners.runner_for(name)
+        except UnavailableError as error:
+            # An option that selects backends for a whole run cannot know each function's.
+            if required and (fn is not None or backends is not None):
+                reason = f"it was asked for, but {error}"
+                rows += [Row(name, dtype.name, "failed", reason) for dtype in dtypes]
+            else:
+                rows += [Row(name, dtype.name, "skipped", str(error)) for dtype in dtypes]
+            continue
+        insist = dtypes_named and name in functions.by_backend
+        for dtype in dtypes:
+            if lack := runner.lacks(dtype, insist=insist):
+                rows.append(Row(name, dtype.name, "skipped", lack))
+            else:
+                rows.append(_run(check, Cell(runner, fn, dtype)))
+    report = Report(tuple(rows))
+    if plugin:
+        plugin.record(rows)
+    if failure := failure_of(report, f"{title}({functions.name})"):
+        raise AssertionError(failure)
+    return report
+
+
+def _run(check: Callable[[Cell], None], cell: Cell) -> Row:
+    try:
+        with np.errstate(all="ignore"):
+            check(cell)
+    except CannotRunError as error:
+        cell.obstacle = str(error)
+    except RaisedError as failure:
+        if cell.runner.refuses(failure.error, cell.dtype):
+            cell.obstacle = summary_of(failure.error)
+        else:
+            cell.problems.append(str(failure))
+    except FailedError as failure:
+        cell.problems.append(str(failure))
+    place = cell.runner.name, cell.dtype.name
+    if cell.problems:
+        return Row(*place, "failed", "\n".join(dict.fromkeys(cell.problems)))
+    if cell.obstacle:
+        return Row(*place, "skipped", cell.obstacle)
+    return Row(*place, "passed", "; ".join(dict.fromkeys(cell.unchecked)))
+
+
+def _choose_backends(
+    backends: str | Iterable[str] | None, functions: Implementations, selected: list[str] | None
+) -> tuple[list[str], bool]:
+    """Return the backends to run, and whether the user named them."""
+    if backends is None:
+        named = selected or list(functions.by_backend)
+        return named or list(runners.DEFAULT), bool(named)
+    names = listed(backends, "backends")
+    for name in names:
+        runners.library_of(name)
+    return list(dict.fromkeys(map(str, names))), True
+
+
+def choose_dtypes(dtypes: Any, arguments: Arguments) -> list[DType]:
+    """Check the argument `dtypes`."""
+    if dtypes is None:
+        return arguments.default_dtypes()
+    return list(dict.fromkeys(parse_dtype(dtype, "dtypes") for dtype in listed(dtypes, "dtypes")))
+
+
+def listed(items: Any, argument: str) -> list[Any]:
+    """Return the items of an argument that takes one or several."""
+    if isinstance(items, (str, type)) or not isinstance(items, Iterable):
+        return [items]
+    if not (found := list(items)):
+        msg = f"{argument} is empty, so nothing would be checked"
+        raise ValueError(msg)
+    return found

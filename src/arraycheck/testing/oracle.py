@@ -1,0 +1,160 @@
+"""A backend's gradient in high precision, held against central differences of its function."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..adapters.numpy import dtype_of
+from ..core.blocks import unravel
+from ..core.display import count
+from ..core.dtypes import DType
+from ..kernels.host import HostArray
+from .arguments import Arguments, rounded
+from .calls import Arrays, output_name
+from .derivatives import Cotangents, Derivative, cast_like, gradient_name
+from .numerical import Examination, Findings, Wrong
+from .slopes import Surface, Vector
+from .values import is_float, widened
+from .verdicts import FailedError
+from .wording import indented
+
+
+class Oracle:
+    """Once the differences confirm it, it gives every element of the gradient for each dtype.
+
+    The differences are taken at the inputs as given: rounding them would make ties and zeros.
+    """
+
+    def __init__(
+        self, derivative: Derivative, arguments: Arguments, cotangents: Cotangents, dtype: DType
+    ) -> None:
+        self.dtype = dtype
+        self.problems: list[str] = []
+        self.unchecked: list[str] = []
+        self.obstacle: str | None = None
+        self._forward, self._arguments = derivative.forward, arguments
+        self._arrays = [self._cast(x) for x in arguments.arrays]
+        self._outputs = derivative.forward(self._arrays)
+        weights = cotangents.of(self._outputs)
+        self._seeds = cast_like(weights, self._outputs)
+        self._weights = dict(zip(weights, map(_flat, self._seeds), strict=True))
+        self._backward = derivative.backward(weights)
+        self._gradients = self._backward([*self._arrays, *self._seeds])
+
+    def __call__(self, inputs: Sequence[HostArray]) -> Arrays:
+        """Return the gradients for some arrays and cotangents."""
+        size = len(self._arrays)
+        seeds = (x.astype(s.dtype) for x, s in zip(inputs[size:], self._seeds, strict=True))
+        return self._backward([*map(self._cast, inputs[:size]), *seeds])
+
+    def _cast(self, x: HostArray) -> HostArray:
+        return rounded(x, self.dtype, dtype_of(x.dtype).parts, "an input") if is_float(x) else x
+
+    def examine(self, wrt: list[int], atol: float | None, rtol: float, seed: int) -> None:
+        """Hold the gradient for each of these arrays against differences."""
+        for path in self._weights:
+            if np.isnan(_flat(self._outputs[path])[self._weights[path] != 0]).any():
+                self.problems.append(f"{output_name(path)} holds NaN, so it has no gradient")
+                return
+        for i in wrt:
+            name, x = self._arguments.name(i), self._arrays[i]
+            claimed = self._gradients[name]
+            if claimed.shape != x.shape or _flat(claimed).size != _flat(x).size:
+                self.problems.append(
+                    f"{gradient_name(name)} is not shaped as {name} is, in {self.dtype.name}"
+                )
+            elif not np.isfinite(_flat(claimed)).all():
+                self.problems.append(not_finite(name, claimed))
+            elif x.size:
+                real = x.reshape(-1).view(x.real.dtype)
+                terms = self._near(
+                    i, lambda arrays: self._terms(self._forward(arrays)), self._terms(self._outputs)
+                )
+                gradient = self._near(
+                    i,
+                    lambda arrays, name=name: _flat(self._backward([*arrays, *self._seeds])[name]),  # type: ignore[misc]
+                    _flat(claimed),
+                )
+                surface = Surface(terms, real, self._terms(self._outputs), _flat(claimed))
+                rng = np.random.default_rng([seed, i])
+                self._word(name, x, Examination(surface, gradient, atol, rtol, rng).run())
+
+    def _terms(self, outputs: Arrays) -> Vector:
+        weighted = [
+            np.where(c != 0, c * _flat(outputs[path]), 0) for path, c in self._weights.items()
+        ]
+        return np.concatenate(weighted) if len(weighted) > 1 else weighted[0]
+
+    def _near(
+        self, i: int, compute: Callable[[list[HostArray]], Vector], like: Vector
+    ) -> Callable[[Vector], Vector]:
+        """Return `compute` as a function of one flat input, that is NaN outside its domain."""
+        x = self._arrays[i]
+
+        def at(point: Vector) -> Vector:
+            arrays = list(self._arrays)
+            arrays[i] = point.astype(x.real.dtype, copy=False).view(x.dtype).reshape(x.shape)
+            # A step may change the shape of an output too, as in x[x > 0].
+            with contextlib.suppress(FailedError, ValueError):
+                if (found := compute(arrays)).shape == like.shape:
+                    return found
+            return np.full(like.shape, np.nan)
+
+        return at
+
+    def _word(self, name: str, x: HostArray, found: Findings) -> None:
+        size = _flat(x).size
+        head = f"{gradient_name(name)} differs from central differences in {self.dtype.name}"
+        if found.wrong:
+            worst = max(found.wrong, key=lambda wrong: abs(wrong.claimed - wrong.measured))
+            if found.by_element:
+                head, lead = f"{head} in {len(found.wrong):,} of {size:,} values", "worst"
+            else:
+                head, lead = f"{head} along a random direction", "narrowed to the value"
+            self.problems.append("\n".join([head, *indented([f"{lead} {_element(worst, x)}"])]))
+        elif found.along:
+            slopes = "it predicts {:.7g}, and they give {:.7g}".format(*found.along)
+            self.problems.append(f"{head} along a random direction: {slopes}")
+        elif found.unclear > (size - found.kinks) / 2:
+            self.obstacle = f"central differences do not converge for {name}; pass expected="
+        if found.kinks:
+            at = f"{name} has {count(found.kinks, 'value')} at a kink"
+            self.unchecked.append(f"{at}, where any slope between those of the sides passes")
+        if found.unclear:
+            values = count(found.unclear, "value")
+            self.unchecked.append(f"central differences do not converge for {values} of {name}")
+        if found.coarse:
+            self.unchecked.append("fn rounds to float32, so its differences confirm about 3 digits")
+        if found.blind_below:
+            error = f"an error below {found.blind_below:.2g}"
+            self.unchecked.append(
+                f"{error} in a single value of {gradient_name(name)} would not show"
+            )
+
+
+def _flat(x: HostArray) -> Vector:
+    """Return the values, or their real and imaginary parts, as a vector of float64."""
+    return widened(x).reshape(-1).view(np.float64) if is_float(x) else x.astype(float).reshape(-1)
+
+
+def _element(wrong: Wrong, x: HostArray) -> str:
+    position, part = divmod(wrong.position, dtype_of(x.dtype).parts)
+    place = f"at {list(unravel(position, x.shape))}"
+    if x.dtype.kind == "c":
+        place += f" ({('real', 'imaginary')[part]} part)"
+    text = f"{place}, where the input is {x.flat[position]:.7g}: gradient {wrong.claimed:.7g}"
+    if wrong.sides:
+        return "{}, but the slopes at this kink are {:.4g} and {:.4g}".format(text, *wrong.sides)
+    text += f", differences {wrong.measured:.7g}"
+    ratio = wrong.claimed / wrong.measured if wrong.measured else 0
+    return f"{text} (a ratio of {ratio:.6g})" if 1e-3 < abs(ratio) < 1e3 else text
+
+
+def not_finite(name: str, gradient: HostArray) -> str:
+    """Say where a gradient is NaN or Inf."""
+    bad = np.flatnonzero(~np.isfinite(widened(gradient)))
+    first = f"first at {list(unravel(int(bad[0]), gradient.shape))}: {gradient.flat[bad[0]]!s}"
+    return (
+        f"{gradient_name(name)} is not finite in {bad.size:,} of {gradient.size:,} values, {first}"
+    )

@@ -1,0 +1,238 @@
+"""`check_output`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..adapters import runners
+from ..adapters.numpy import dtype_of
+from ..adapters.runners.base import Runner
+from ..core.dtypes import DType
+from ..kernels.host import HostArray
+from . import tolerances
+from .arguments import Arguments
+from .calls import Arrays, Call, flatten, output_name
+from .matrix import Cell, Function, Functions, Implementations, choose_dtypes, listed, run_all
+from .reference import Judge, Reference
+from .report import Report
+from .tolerances import Given, Setting
+from .values import to_host, widened, with_parts
+from .verdicts import FailedError, RaisedError
+
+
+def check_output(
+    fn: Functions,
+    args: Sequence[Any],
+    *,
+    expected: Any = None,
+    outputs: int | str | Iterable[int | str] | None = None,
+    backends: str | Iterable[str] | None = None,
+    dtypes: Any = None,
+    atol: Setting = None,
+    rtol: Setting = None,
+    equal_nan: bool = False,
+    output_dtype: Any = None,
+) -> Report:
+    """Check what a function returns, on each backend in each dtype.
+
+    Besides the values, it checks the shape, dtype, library and device of each output, that no
+    input is changed, and that inputs which are not contiguous give the same result.
+
+    Parameters
+    ----------
+    fn
+        A function written against the Array API, or a mapping from backend to function. It
+        returns an array or a tree of them.
+    args
+        A tuple of NumPy arrays. The floating ones are rounded to each dtype. Other things, such
+        as an axis, are passed as they are.
+    expected
+        The right result, or a function that computes it from NumPy arrays. By default, `fn` on
+        NumPy. A function gets the rounded inputs in float64.
+    outputs
+        The positions, keys or dotted paths of the outputs to check. By default, all.
+    backends
+        Any of ``"numpy"``, ``"strict"``, ``"jax"``, ``"jax:jit"``, ``"torch"``, ``"torch:cuda"``
+        and ``"cupy"``. By default, the keys of `fn`, or else all that this machine has.
+    dtypes
+        By default, float64, float32, float16 and bfloat16.
+    atol, rtol
+        A number, or a mapping from dtype to number. The default `rtol` is that of
+        `assert_close`, and the default `atol` follows the size and conditioning of the result.
+    equal_nan
+        Whether a NaN matches a NaN.
+    output_dtype
+        The dtype of the floating outputs, if it is not that of the inputs; or a mapping from the
+        dtype of the inputs to it.
+
+    Returns
+    -------
+    Report
+        What ran, and what was skipped and why.
+
+    Raises
+    ------
+    AssertionError
+        If any combination fails, a backend that was named is missing, or nothing ran.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from arraycheck.testing import check_output
+    >>> x = np.linspace(-1, 1, 5)
+    >>> check_output(lambda x: x * x, (x,), expected=np.square, backends="numpy", dtypes="float16")
+    backend  float16
+    numpy    passed
+    """
+    __tracebackhide__ = True
+    functions, arguments = Implementations(fn, "fn"), Arguments(args)
+    if expected is None and functions.get("numpy") is None:
+        msg = "there is nothing to compare with: pass expected=, or give fn a 'numpy' entry"
+        raise ValueError(msg)
+    chosen = choose_dtypes(dtypes, arguments)
+    check = _OutputCheck(
+        functions,
+        arguments,
+        expected,
+        None if outputs is None else [str(path) for path in listed(outputs, "outputs")],
+        tolerances.parse(atol, rtol),
+        _output_dtypes(output_dtype, chosen),
+        equal_nan,
+    )
+    return run_all(
+        "check_output", check, functions, backends, chosen, dtypes_named=dtypes is not None
+    )
+
+
+def _output_dtypes(setting: Any, dtypes: list[DType]) -> dict[DType, DType]:
+    if not isinstance(setting, Mapping):
+        setting = {} if setting is None else dict.fromkeys((d.name for d in dtypes), setting)
+    parse = tolerances.parse_dtype
+    return {
+        parse(key, "output_dtype"): parse(value, "output_dtype") for key, value in setting.items()
+    }
+
+
+class _OutputCheck:
+    def __init__(
+        self,
+        functions: Implementations,
+        arguments: Arguments,
+        expected: Any,
+        wanted: list[str] | None,
+        given: Given,
+        output_dtypes: dict[DType, DType],
+        equal_nan: bool,
+    ) -> None:
+        self._functions, self._arguments, self._expected = functions, arguments, expected
+        self._wanted, self._given, self._output_dtypes = wanted, given, output_dtypes
+        self._equal_nan = equal_nan
+        self._has_values = expected is not None and not callable(expected)
+        self._references: dict[DType, Reference] = {}
+
+    def __call__(self, cell: Cell) -> None:
+        arguments = self._arguments
+        arrays = arguments.cast(cell.dtype)
+        call = self._call(cell.runner, cell.fn, "fn")
+        names = [arguments.name(i) for i in range(len(arrays))]
+        actual = call.inspected(arrays, names, cell.problems)
+        reference = self._reference(cell, call, arrays)
+        rtol = lambda dtype: tolerances.default(dtype).rtol  # noqa: E731
+        judge = Judge(cell, reference, self._given, rtol, equal_nan=self._equal_nan)
+        source = "NumPy in float64" if self._expected is None else "expected"
+
+        for path in actual | reference.values:
+            x, right, name = actual.get(path), reference.values.get(path), output_name(path)
+            if x is None or right is None:
+                lack = "is missing" if x is None else f"has no counterpart in {source}"
+                cell.problems.append(f"{name} {lack}")
+                continue
+            if wrong := self._wrong_dtype(dtype_of(x.dtype), dtype_of(right.dtype), cell.dtype):
+                cell.problems.append(f"{name} {wrong}")
+            if x.shape != right.shape:
+                cell.problems.append(f"{name} has shape {x.shape}, not {right.shape}")
+            else:
+                judge.against_reference(path, x, name, source)
+        judge.across_layouts(call, arrays, actual)
+
+        exact = all(x.dtype == widened(x).dtype for x in arrays)
+        if self._expected is None and exact and cell.runner.name == "numpy":
+            cell.unchecked.append("this is the reference, so its values are compared with nothing")
+        if not any(x.size for x in actual.values()):
+            cell.unchecked.append("the outputs are empty")
+
+    def _call(self, runner: Runner, fn: Function, subject: str, *, literal: bool = False) -> Call:
+        compiled = runner.compile(self._arguments.bind(fn))
+        return Call(
+            runner, subject, lambda arrays: self._select(compiled(*arrays), subject, literal)
+        )
+
+    def _select(self, result: Any, subject: str, literal: bool) -> dict[str, Any]:
+        """Return the outputs that are to be checked."""
+        leaves = flatten(result, literal=literal)
+        if not leaves:
+            msg = f"{subject} gave no array, but {result!r}"
+            raise FailedError(msg)
+        if self._wanted is None:
+            return leaves
+        if list(leaves) == [""] and len(self._wanted) == 1 and (literal or self._wanted == ["0"]):
+            return {self._wanted[0]: leaves[""]}
+        fields = {name: str(i) for i, name in enumerate(getattr(result, "__match_args__", ()))}
+        chosen: dict[str, Any] = {}
+        for wanted in self._wanted:
+            start = fields.get(wanted, wanted) if isinstance(result, tuple) else wanted
+            below = [path for path in leaves if f"{path}.".startswith(f"{start}.")]
+            if not below:
+                has = "one array" if "" in leaves else ", ".join(leaves)
+                msg = f"outputs names {wanted}, but {subject} has only {has}"
+                raise FailedError(msg)
+            chosen |= {wanted + path[len(start) :]: leaves[path] for path in below}
+        return chosen
+
+    def _reference(self, cell: Cell, call: Call, arrays: list[HostArray]) -> Reference:
+        inputs = [widened(x) for x in arrays]
+        if self._has_values:
+            leaves = self._select(self._expected, "expected", True)
+            values = {path: to_host(x, "expected") for path, x in leaves.items()}
+            # They are right for the inputs as given. Only `fn` can tell what rounding does to them.
+            return Reference(values, call, inputs, cell.dtype, jumps=True)
+        if cell.dtype not in self._references:
+            values, evaluate = self._compute(inputs)
+            self._references[cell.dtype] = Reference(
+                values, evaluate, inputs, cell.dtype, jumps=False
+            )
+        return self._references[cell.dtype]
+
+    def _compute(
+        self, inputs: list[HostArray]
+    ) -> tuple[Arrays, Callable[[Sequence[HostArray]], Arrays]]:
+        numpy = runners.runner_for("numpy")
+        if self._expected is not None:
+            call = self._call(numpy, self._expected, "expected", literal=True)
+        else:
+            fn = self._functions.get("numpy")
+            assert fn is not None
+            call = self._call(numpy, fn, "fn on NumPy in float64")
+        try:
+            return call(inputs), call
+        except RaisedError as failure:
+            remedy = "\nIf fn is not for NumPy, pass expected=." if self._expected is None else ""
+            msg = f"there is no reference: {failure}{remedy}"
+            raise FailedError(msg) from failure
+
+    def _wrong_dtype(self, found: DType, right: DType, dtype: DType) -> str | None:
+        """Say what is wrong with the dtype of an output, given that of the reference's."""
+        if self._has_values and found.is_float and right.parts <= found.parts:
+            right = found  # whoever writes [1, 2] may mean floats
+        if not right.is_float:
+            # Libraries differ in the width of an index, and of a sum of integers.
+            same = not found.is_float and (found.kind == "bool") == (right.kind == "bool")
+            kind = "bool" if right.kind == "bool" else "an integer"
+            return None if same else f"is {found.name}, not {kind}"
+        precision = self._output_dtypes.get(dtype, dtype)
+        if not precision.is_float:  # libraries choose their own float for a mean of integers
+            return None if found.is_float else f"is {found.name}, not a float"
+        wanted = with_parts(precision, right.parts) or precision
+        if found == wanted:
+            return None
+        hint = "; if that is meant, pass output_dtype=" if found.parts == wanted.parts else ""
+        return f"is {found.name}, not {wanted.name}{hint if found.is_float else ''}"

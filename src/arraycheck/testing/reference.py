@@ -1,0 +1,220 @@
+"""Judging a result against a reference, with a tolerance that fits the function.
+
+Rounding errors grow with the size of the terms that make a result, not with the result, which
+may be near zero by chance. So the default `atol` is ``rtol * scale``, where the scale of an
+element is the typical size of its array, or how far it moves when the inputs are disturbed, or
+within limits the rounding error that it shows in float64.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..adapters.numpy import dtype_of
+from ..core.dtypes import DType
+from ..kernels.host import HostArray
+from . import tolerances
+from .calls import Arrays, Call
+from .comparison import Differences, compare
+from .matrix import Cell
+from .tolerances import Given, Tolerance
+from .values import is_float, on_host, widened
+from .verdicts import FailedError
+from .wording import describe
+
+_PAIRS = 6  # disturbances of the inputs, each made in both directions
+_LEAST_STEP = 2.0**-26  # a smaller disturbance would show float64's own rounding
+_EPSILON = 2.0**-52
+_MAX_LOSS = 4  # an algorithm may lose this factor more than its problem demands
+_LONG_SUM = 256  # inputs for each output
+# Two results in one dtype both have its errors, and NumPy sums float16 less well across strides.
+BETWEEN_RUNS = 4
+
+
+class Reference:
+    """The right results for some inputs.
+
+    `evaluate` computes them in float64 for any inputs. With `jumps`, a discontinuity that is
+    within rounding of the inputs excuses the elements that it touches.
+    """
+
+    def __init__(
+        self,
+        values: Arrays,
+        evaluate: Callable[[Sequence[HostArray]], Arrays],
+        inputs: Sequence[HostArray],
+        dtype: DType,
+        *,
+        jumps: bool,
+    ) -> None:
+        self.values = values
+        self._evaluate, self._inputs, self._jumps = evaluate, inputs, jumps
+        self._step = max(tolerances.epsilon(dtype), _LEAST_STEP)
+
+    def scales(self, key: str, typical: float) -> Iterator[HostArray | float]:
+        """Yield ever larger sizes for the terms behind each element of a result."""
+        values = widened(self.values[key])
+        sizes = [tolerances.typical(x) for x in self._inputs if is_float(x)]
+        noise = self._noise.get(key, np.zeros(values.shape))
+        loudest = float(noise.max())
+        if np.abs(values).max() <= 16 * loudest <= 1e-10 * max([1.0, *sizes]):
+            # It is zero but for rounding, as is the gradient of the sum of a softmax.
+            yield 2 * loudest / _EPSILON or min(filter(None, sizes), default=0.0)
+            return
+        scale = np.maximum(typical, self._moved.get(key, np.zeros(values.shape)) / self._step)
+        yield np.asarray(scale)
+        # A long sum is held to the error of a wider accumulator, which float64 does not have.
+        if max(x.size for x in self._inputs) < _LONG_SUM * values.size:
+            yield np.asarray(np.clip(4 * noise / _EPSILON, scale, _MAX_LOSS * scale))
+
+    @functools.cached_property
+    def _moved(self) -> Arrays:
+        """How far each element moves when the inputs are disturbed as rounding does."""
+        pick = np.maximum if self._jumps else np.minimum
+        return self._spread(self._step, lambda up, down: pick(np.abs(up), np.abs(down)))
+
+    @functools.cached_property
+    def _noise(self) -> Arrays:
+        """The rounding error of each element: what is left when opposite steps cancel."""
+        return self._spread(2.0**-44, lambda up, down: np.abs(up + down) / 2)
+
+    @functools.cached_property
+    def _base(self) -> Arrays:
+        """The results that can be repeated. Any other would seem infinitely sensitive."""
+        first, second = self._results(self._inputs), self._results(self._inputs)
+        return {
+            key: x
+            for key, x in first.items()
+            if key in second and np.array_equal(x, second[key], equal_nan=True)
+        }
+
+    def _results(self, inputs: Sequence[HostArray]) -> Arrays:
+        try:
+            found = self._evaluate(inputs)
+        except FailedError:  # disturbed inputs may be outside the function's domain
+            return {}
+        return {
+            key: widened(x)
+            for key, x in found.items()
+            if is_float(x) and key in self.values and x.shape == self.values[key].shape
+        }
+
+    def _spread(self, step: float, measure: Callable[[Any, Any], Any]) -> Arrays:
+        """Return the root mean square of some measure of the changes under opposite steps."""
+        rng = np.random.default_rng(0)
+        total = {key: np.zeros(x.shape) for key, x in self._base.items()}
+        for _ in range(_PAIRS if total else 0):
+            spreads = (rng.uniform(-1, 1, x.shape) for x in self._inputs)
+            shifts = [step * (spread + np.copysign(0.5, spread)) for spread in spreads]
+            up, down = (self._results(self._disturbed(shifts, sign)) for sign in (1, -1))
+            for key in total.keys() & up.keys() & down.keys():
+                change = measure(up[key] - self._base[key], down[key] - self._base[key])
+                total[key] = np.hypot(total[key], np.where(np.isfinite(change), change, 0))
+        return {key: np.asarray(x / _PAIRS**0.5) for key, x in total.items()}
+
+    def _disturbed(self, shifts: list[Any], sign: int) -> list[HostArray]:
+        pairs = zip(self._inputs, shifts, strict=True)
+        return [np.asarray(x * (1 + sign * s), x.dtype) if is_float(x) else x for x, s in pairs]
+
+
+class Judge:
+    """Compares the results of one combination, and adds what it finds to the cell."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        reference: Reference,
+        given: Given,
+        default_rtol: Callable[[DType], float],
+        *,
+        equal_nan: bool = False,
+    ) -> None:
+        self._cell, self._reference, self._given = cell, reference, given
+        self._default_rtol, self._equal_nan = default_rtol, equal_nan
+
+    def against_reference(self, key: str, actual: HostArray, subject: str, source: str) -> None:
+        """Compare a result with the reference's, which has the same shape."""
+        expected = self._saturated(actual, self._reference.values[key], subject)
+        found = self._compare(key, actual, expected, 1, self._equal_nan)
+        if found.count:
+            self._cell.problems.append(f"{subject} differs from {source}: {describe(found)}")
+        elif self._would_pass_zeros(expected, found.tolerance):
+            self._cell.obstacle = (
+                f"{subject} is too ill-conditioned to judge in this dtype: "
+                "rounding the inputs moves it by as much as its size"
+            )
+
+    def between_runs(
+        self, first: Arrays, other: Arrays, name: Callable[[str], str], how: str
+    ) -> None:
+        """Compare the results of another run in the same dtype with those of the first."""
+        for key, x in first.items():
+            y = other.get(key)
+            if y is None or (y.shape, y.dtype) != (x.shape, x.dtype):
+                found = "missing" if y is None else f"{on_host(y).label}, not {on_host(x).label},"
+                self._cell.problems.append(f"{name(key)} is {found} {how}")
+            elif (differences := self._compare(key, y, x, BETWEEN_RUNS, True)).count:
+                self._cell.problems.append(f"{name(key)} differs {how}: {describe(differences)}")
+
+    def across_layouts(self, call: Call, arrays: Sequence[HostArray], first: Arrays) -> None:
+        """Run again on inputs that are not contiguous. One layout that fails is enough."""
+        problems = self._cell.problems
+        before = len(problems)
+        for layout in call.layouts(arrays):
+            how = f"when the inputs are not contiguous ({layout})"
+            try:
+                self.between_runs(first, call(arrays, layout), call.name, how)
+            except FailedError as failure:
+                problems.append(f"{how}, {failure}")
+            if len(problems) > before:
+                return
+
+    def _compare(
+        self, key: str, actual: HostArray, expected: HostArray, factor: int, equal_nan: bool
+    ) -> Differences:
+        for tolerance in self._tolerances(key, actual, expected):
+            found = compare(
+                on_host(actual), on_host(expected), tolerance.times(factor), equal_nan=equal_nan
+            )
+            if not found.finite:
+                break
+        return found
+
+    def _tolerances(self, key: str, actual: HostArray, expected: HostArray) -> Iterator[Tolerance]:
+        """Yield ever looser tolerances. The later ones cost evaluations, and are seldom needed."""
+        if not is_float(actual):
+            yield self._given.over(tolerances.EXACT, dtype_of(actual.dtype))
+            return
+        dtype = self._cell.dtype
+        unit = tolerances.coarsest(dtype_of(actual.dtype), dtype, dtype_of(expected.dtype))
+        atol, rtol = self._given.over(Tolerance(0.0, self._default_rtol(unit)), dtype)
+        if self._given.atol(dtype) is not None or not rtol:
+            yield Tolerance(atol, rtol)
+            return
+        floor = tolerances.underflow(unit)
+        typical = tolerances.typical(widened(expected)) if expected.size > 1 else 0.0
+        yield Tolerance(floor + rtol * typical, rtol)
+        right = self._reference.values.get(key)
+        if right is not None and right.shape == expected.shape:
+            for scale in self._reference.scales(key, typical):
+                atol = floor + rtol * scale
+                yield Tolerance(np.asarray(atol) if isinstance(scale, np.ndarray) else atol, rtol)
+
+    def _would_pass_zeros(self, expected: HostArray, tolerance: Tolerance) -> bool:
+        """Say whether the sensitivity has made the tolerance so wide that it tests nothing."""
+        if not isinstance(tolerance.atol, np.ndarray):
+            return False
+        return bool(expected.any() and (np.abs(widened(expected)) <= tolerance.atol).all())
+
+    def _saturated(self, actual: HostArray, expected: HostArray, subject: str) -> HostArray:
+        """Return `expected`, with Inf where that is how the dtype of `actual` must round it."""
+        if not (is_float(actual) and is_float(expected)):
+            return expected
+        rounded, wide = widened(expected.astype(actual.dtype)), widened(expected)
+        overflows = np.isinf(rounded) & np.isfinite(wide) & (rounded == widened(actual))
+        if not overflows.any():
+            return expected
+        self._cell.unchecked.append(f"{subject} has values beyond the range of its dtype")
+        return np.where(overflows, rounded, wide).astype(expected.dtype)

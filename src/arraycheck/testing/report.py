@@ -1,0 +1,74 @@
+"""The table of what ran."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+from .wording import indented
+
+
+class Row(NamedTuple):
+    """One backend in one dtype."""
+
+    backend: str
+    dtype: str
+    status: Literal["passed", "skipped", "failed"]
+    reason: str  # why it was skipped or failed; if it passed, what was left unchecked, if anything
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `check_output` or `check_grad` ran and skipped. It prints as a table.
+
+    Attributes
+    ----------
+    rows
+        A named tuple ``(backend, dtype, status, reason)`` for each combination. The status is
+        ``"passed"`` or ``"skipped"``. The reason of a row that passed says what was left
+        unchecked in it, and is mostly empty.
+    """
+
+    __module__ = "arraycheck.testing"
+
+    rows: tuple[Row, ...]
+
+    @property
+    def passed(self) -> tuple[Row, ...]:
+        """The rows that ran."""
+        return tuple(row for row in self.rows if row.status == "passed")
+
+    @property
+    def skipped(self) -> tuple[Row, ...]:
+        """The rows that could not run."""
+        return tuple(row for row in self.rows if row.status == "skipped")
+
+    def __repr__(self) -> str:
+        notes: dict[str, int] = {}
+        dtypes = list(dict.fromkeys(row.dtype for row in self.rows))
+        grid = {"": ["backend", *dtypes]}
+        for backend, _, status, reason in self.rows:
+            if status == "failed":
+                cell = "FAILED"
+            else:
+                cell = (
+                    f"{status} [{notes.setdefault(reason, len(notes) + 1)}]" if reason else status
+                )
+            grid.setdefault(backend, [backend]).append(cell)
+        widths = [max(map(len, column)) for column in zip(*grid.values(), strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in grid.values()]
+        return "\n".join([*lines, *(f"[{n}] {reason}" for reason, n in notes.items())])
+
+
+def failure_of(report: Report, title: str) -> str | None:
+    """Write the message for a check that failed, or return None if it passed."""
+    places: dict[str, dict[str, list[str]]] = {}
+    for row in report.rows:
+        if row.status == "failed":
+            places.setdefault(row.reason, {}).setdefault(row.backend, []).append(row.dtype)
+    if not places:
+        return None if report.passed else f"{title}: nothing ran\n\n{report}"
+    ran = len(report.rows) - len(report.skipped)
+    parts = [f"{title}: {ran - len(report.passed)} of {ran} combinations failed", str(report)]
+    for reason, backends in places.items():
+        where = "; ".join(f"{backend} {', '.join(dtypes)}" for backend, dtypes in backends.items())
+        parts.append("\n".join([f"{where}:", *indented([reason])]))
+    return "\n\n".join(parts)

@@ -1,0 +1,156 @@
+"""Central differences along one direction, with a measure of how far they can be trusted."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ..kernels.host import HostArray
+from .tolerances import typical
+
+Vector = HostArray  # of float64
+
+
+class Precision(NamedTuple):
+    """How a function rounds, and the steps that suit that. Steps are relative to the inputs."""
+
+    epsilon: float
+    steps: tuple[float, ...]  # the likeliest to settle the matter comes first
+    jitter: float  # leaves a kink, but changes no smooth gradient
+    least_rtol: float
+
+
+DOUBLE = Precision(2.0**-52, (1e-5, 1e-7, 1e-3, 1e-9), 1e-10, 0.0)
+SINGLE = Precision(2.0**-23, (3e-3, 1e-2, 1e-3, 3e-2, 3e-4), 2e-6, 1e-3)
+
+# Differences count as having converged if they are in doubt by less than this part of a gradient.
+RESOLUTION = 1e-2
+
+
+class Sample(NamedTuple):
+    """The slope at one step."""
+
+    step: float
+    central: float
+    gap: float  # the central difference, less what the gradient predicts
+    rounding: float
+    left: float
+    right: float
+    slack: float  # how far from `central` a choice of one side for each output can lead
+
+
+class Slope(NamedTuple):
+    """What the steps say together."""
+
+    verdict: Literal["agrees", "differs", "unclear"]
+    best: Sample
+    doubt: float
+    kinked: bool = False
+
+
+class Surface:
+    """A function of one flat real input near a point, and the gradient that is claimed for it.
+
+    `terms` gives each output times its cotangent. They are summed only after the subtraction, so
+    the outputs that a step does not move add no error.
+    """
+
+    def __init__(
+        self,
+        terms: Callable[[Vector], Vector],
+        x: HostArray,
+        base: Vector,
+        gradient: Vector,
+    ) -> None:
+        self._terms, self._dtype = terms, x.dtype
+        self.x, self._base, self.gradient = x.astype(np.float64), base, gradient
+        size = np.where(np.isfinite(self.x), np.abs(self.x), 0)
+        self.reach = np.maximum(size, typical(size) or 1.0) * np.isfinite(self.x)
+        # A small input takes a small step, so that it crosses neither a kink nor a pole at zero.
+        self.scale = np.where(size > 0, np.minimum(self.reach, 1000 * size), self.reach)
+        self.precision = DOUBLE if x.dtype == np.float64 else SINGLE
+
+    def moved(self, shift: Vector) -> Vector:
+        """Return the point nearest to ``x + shift`` that the function can be given."""
+        point: Vector = (self.x + shift).astype(self._dtype).astype(np.float64)
+        return point
+
+    def probe_precision(self, direction: Vector) -> None:
+        """Find out whether the function rounds to float32 on the way, as ``x.float()`` does."""
+        if self.precision is SINGLE:
+            return
+        a, b, c, d = (self._change(self.moved(t * 2e-7 * direction)) for t in (1, 2, 3, 4))
+        moving = np.flatnonzero((d != a) & np.isfinite(d - a))
+        rough = np.abs(d - 3 * c + 3 * b - a)[moving]
+        smooth = np.maximum(1e-2 * np.abs(d - a), 1e-10 * np.abs(self._base))[moving]
+        if moving.size and np.mean(rough > smooth) <= 0.5:
+            return
+        # A constant is rough too, but it moves no further at a long step.
+        far = np.nan_to_num(np.abs(self._change(self.moved(1e-2 * direction))))
+        if far.max() > 30 * rough.max(initial=0):
+            self.precision = SINGLE
+
+    def sample(self, direction: Vector, step: float) -> Sample:
+        """Take one central difference."""
+        above, below = self.moved(step * direction), self.moved(-step * direction)
+        up, down = self._change(above) / step, -self._change(below) / step
+        central = float((up + down).sum() / 2)
+        varied = np.flatnonzero(direction)
+        predicted = float(self.gradient[varied] @ (above[varied] - below[varied])) / (2 * step)
+        moving = (up != 0) | (down != 0)
+        terms = self._base[moving] if moving.any() else self._base
+        rounding = 2 * self.precision.epsilon * norm(terms[np.isfinite(terms)]) / step
+        if np.array_equal(above, below):
+            rounding = math.inf
+        slack = float(np.abs(up - down).sum() / 2)
+        return Sample(
+            step, central, central - predicted, rounding, float(down.sum()), float(up.sum()), slack
+        )
+
+    def slope(self, direction: Vector, tolerance: float, size: float, stretch: float = 1) -> Slope:
+        """Judge the gradient along a direction, in which a slope of `size` would be usual.
+
+        Agreement at any one step settles it, since that does not happen by chance. Disagreement
+        counts only where two steps agree with each other. `stretch` adds longer steps.
+        """
+        steps = self.precision.steps
+        samples = []
+        for step in [*steps, *(stretch * step for step in steps[:3] if stretch >= 2)]:
+            sample = self.sample(direction, step)
+            if max(abs(sample.gap), sample.rounding) <= tolerance:
+                return Slope("agrees", sample, sample.rounding)
+            samples.append(sample)
+        usable = sorted(s for s in samples if math.isfinite(s.gap + s.rounding))
+        pairs = [(a, b) for a, b in itertools.pairwise(usable) if b.step > 2 * a.step]
+        if not pairs:
+            return Slope("unclear", samples[0], math.inf)
+        best, longer = min(pairs, key=lambda pair: _doubt(*pair))
+        doubt = _doubt(best, longer)
+        # Curvature parts the two sides in proportion to the step, and a kink at any step.
+        kinked = best.slack > max(0.6 * longer.slack, 10 * best.rounding, tolerance)
+        if abs(best.gap) > tolerance + 4 * doubt:
+            return Slope("differs", best, doubt, kinked)
+        close = [s.rounding for s in usable if abs(s.gap) <= tolerance + s.rounding]
+        doubt = min([doubt, *close])
+        # A constant, such as the sum of a softmax, has a slope and a gradient that are all noise.
+        longest = usable[-1]
+        noise = 100 * self.precision.epsilon * norm(direction) / longest.step
+        flat = max(abs(longest.central), abs(longest.gap)) <= noise
+        resolved = doubt <= RESOLUTION * size or flat
+        return Slope("agrees" if resolved else "unclear", best, doubt, kinked)
+
+    def _change(self, point: Vector) -> Vector:
+        terms = self._terms(point)
+        return np.where(terms == self._base, 0, terms - self._base)  # a mask stays at -Inf
+
+
+def _doubt(shorter: Sample, longer: Sample) -> float:
+    return abs(shorter.gap - longer.gap) + shorter.rounding
+
+
+def norm(x: Vector) -> float:
+    """Return the L2 norm, without overflow or underflow."""
+    largest = float(np.abs(x).max(initial=0))
+    return largest * math.sqrt(float(np.square(x / largest).sum())) if largest else 0.0
