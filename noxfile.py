@@ -180,6 +180,12 @@ def neon(session):
 
 
 @nox.session(default=False)
+def jax_thorough(session):
+    """Check every correct function's outputs and gradients on JAX, eager and compiled."""
+    _test(session, "jax:thorough", "jax")
+
+
+@nox.session(default=False)
 def cuda_huge(session):
     """Run the CUDA kernel's source on the CPU over more than 2**32 elements. Needs 5 GB."""
     _test(session, "cuda:huge", "cuda")
@@ -213,5 +219,5 @@ def bench(session):
     """Measure speed and memory beside the peers. Run it on an idle machine."""
     _install(session, "jax", "torch", "paddle")
     _install_project(session)
-    for name in session.posargs or ["measure", "jit"]:
+    for name in session.posargs or ["measure", "jit", "testing"]:
         session.run("python", f"benchmarks/{name}.py")

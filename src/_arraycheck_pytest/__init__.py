@@ -1,8 +1,11 @@
 """The pytest plugin of arraycheck.
 
 pytest loads it in every run, so it stands outside the package and imports nothing of it, not
-even NumPy, until a test or an option asks for that.
+even NumPy, until a test or an option asks for that. It keeps to the hooks of pytest 7 and
+pluggy 1.0, since a newer one would stop those runs from starting.
 """
+
+from __future__ import annotations
 
 from collections.abc import Generator, Iterable
 from typing import Any
@@ -26,12 +29,11 @@ class _Run:
         self.pending: list[_Gap] = []
         self.tests: dict[_Gap, set[str]] = {}
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        outcome = yield
         if self.pending:  # the report carries them, from an xdist worker too
-            report.arraycheck_gaps, self.pending = self.pending, []
-        return report
+            outcome.get_result().arraycheck_gaps, self.pending = self.pending, []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for gap in getattr(report, "arraycheck_gaps", ()):
@@ -168,15 +170,18 @@ def arraycheck_backend(request: pytest.FixtureRequest) -> Any:
     pytest.skip(str(backend))
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    """Run a marked test under `watch`."""
-    __tracebackhide__ = True
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Arrange for a marked test to run under `watch`."""
     if (mark := item.get_closest_marker(_MARKER)) is None:
-        return (yield)
+        return
     if mark.args:
         pytest.fail(f"{_MARKER} takes only keyword arguments, such as allow='-inf'", pytrace=False)
     import arraycheck
 
-    with arraycheck.watch(**mark.kwargs):
-        return (yield)
+    def watched() -> None:
+        __tracebackhide__ = True
+        with arraycheck.watch(**mark.kwargs):
+            type(item).runtest(item)
+
+    item.runtest = watched  # type: ignore[method-assign]

@@ -14,6 +14,7 @@ MODULES = {
     "cupy": ["cupy"],
     "ecosystem": ["scipy.sparse", "pandas", "pyarrow", "xarray", "h5py", "safetensors"],
     "cross": ["array_api_strict", "jax", "torch", "scipy.special", "array_api_extra"],
+    "jax:thorough": ["jax"],
     "flax": ["flax", "optax"],
     "paddle": ["paddle"],
     "tensorflow": ["tensorflow"],
@@ -30,7 +31,7 @@ PROGRAMS = {
 # These put a stand-in runtime underneath CuPy for the whole process, so they run on their own.
 EMULATED = {"cuda", "cuda:huge"}
 ALL = [*MODULES, *PROGRAMS]
-OPT_IN = {"neon", "paddle", "tensorflow", *EMULATED}
+OPT_IN = {"jax:thorough", "neon", "paddle", "tensorflow", *EMULATED}
 LIBRARY_OF = {"gpu:cupy": "cupy", "gpu:torch": "torch", "gpu:jax": "jax", "cuda:huge": "cuda"}
 
 _HAS_GPU = {

@@ -50,7 +50,8 @@ class Cotangents:
         # None is near zero, where it would hide its output's errors.
         rng = np.random.default_rng([self._seed, zlib.crc32(path.encode())])
         spread = rng.uniform(-1, 1, (dtype_of(output.dtype).parts, *output.shape))
-        parts = spread + np.copysign(0.5, spread)
+        # An infinite output, such as that of a mask, has no differences to compare with.
+        parts = np.where(np.isinf(widened(output)), 0, spread + np.copysign(0.5, spread))
         return np.asarray(parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1])
 
     @staticmethod

@@ -92,7 +92,10 @@ def check_grad(
     if others := [dtype.name for dtype in chosen if not dtype.is_float]:
         msg = f"dtypes has {others[0]}, in which there are no gradients"
         raise ValueError(msg)
-    if any(dtype.parts == 2 for dtype in chosen):
+    if len({dtype.parts for dtype in chosen}) > 1:
+        msg = "dtypes has both real and complex ones; check their gradients in two calls"
+        raise ValueError(msg)
+    if chosen[0].parts == 2:
         arguments.make_complex()
     has_values = expected is not None and not callable(expected)
     check = _GradientCheck(
@@ -161,13 +164,13 @@ class _GradientCheck:
         backward = derivative.backward(weights)
         found = backward.inspected(inputs, names, cell.problems)
         found = self._well_formed(cell, found, arrays)
-        repeats = self._repeats(cell, found, backward(inputs))
+        if not self._repeats(cell, found, backward(inputs)):
+            return
 
         reference, source = self._reference(cell, derivative, weights, inputs)
         judge = Judge(cell, reference, self.given, tolerances.gradient_rtol)
-        if repeats:
-            self._against_cpu(cell, judge, found, arrays, inputs, weights)
-            judge.across_layouts(backward, inputs, found)
+        self._against_cpu(cell, judge, found, arrays, inputs, weights)
+        judge.across_layouts(backward, inputs, found)
         for name, gradient in found.items():
             right = reference.values.get(name)
             if right is not None and right.shape != gradient.shape:
@@ -264,7 +267,9 @@ class _GradientCheck:
                 values = oracle(wide)
         except RaisedError as failure:  # it says nothing of what the backend can run
             cell.problems.append(f"there is no reference: {failure}")
-        return Reference(values, evaluate, wide, cell.dtype, jumps=True), source
+        # Libraries take the slope of tanh as 1 - y * y, whose error does not shrink as it does.
+        weight = max(map(tolerances.typical, weights.values()))
+        return Reference(values, evaluate, wide, cell.dtype, jumps=True, terms=weight), source
 
     def _oracle(self, cell: Cell, derivative: Derivative) -> Oracle | None:
         """Add the verdict of the differences to the cell. Return the oracle if it was confirmed."""
@@ -287,8 +292,6 @@ class _GradientCheck:
             except (CannotRunError, FailedError) as error:
                 causes.append(summary_of(error.error) if isinstance(error, RaisedError) else error)
                 continue
-            rtol = self.given.rtol(self.finest)
-            rtol = tolerances.gradient_rtol(self.finest) if rtol is None else rtol
-            oracle.examine(self.wrt, self.given.atol(self.finest), rtol, self.seed)
+            oracle.examine(self.wrt, self.given, self.finest, self.seed)
             return oracle
         return f"differences need fn to run in float64 or float32 ({causes[0]}); pass expected="

@@ -13,6 +13,7 @@ MAX_BY_ELEMENT = 64
 _DIRECTIONS = 2
 _SEARCHES = 3  # for the element behind a direction that differs
 _SUSPECTS = 4
+_SPOTS = 16
 
 
 class Wrong(NamedTuple):
@@ -35,6 +36,7 @@ class Findings:
     unclear: int = 0  # elements on which the differences do not converge
     blind_below: float = 0.0  # the least error in one element that would show, if that is large
     coarse: bool = False
+    sampled: int = 0  # if not 0, only this many elements were judged
 
 
 class _Neighbourhood:
@@ -74,7 +76,10 @@ class _Neighbourhood:
 
 
 class Examination:
-    """Judges the gradient of `surface`. `gradient_at` gives it at other points."""
+    """Judges the gradient of `surface`. `gradient_at` gives it at other points.
+
+    Without an `atol`, it is `floor` times the typical size of the gradient.
+    """
 
     def __init__(
         self,
@@ -82,6 +87,7 @@ class Examination:
         gradient_at: Callable[[Vector], Vector],
         atol: float | None,
         rtol: float,
+        floor: float,
         rng: np.random.Generator,
     ) -> None:
         surface.probe_precision(_random(rng, surface.scale))
@@ -89,7 +95,8 @@ class Examination:
         self._near = _Neighbourhood(surface, gradient_at, rng)
         self._rtol = max(rtol, surface.precision.least_rtol)
         self._typical = typical(surface.gradient)
-        self._atol = self._rtol * self._typical if atol is None else atol
+        floor = max(floor, surface.precision.least_rtol)
+        self._atol = floor * self._typical if atol is None else atol
         self._found = Findings(surface.x.size <= MAX_BY_ELEMENT, coarse=surface.precision is SINGLE)
         self._open = surface.scale > 0  # what directions may vary: not a mask's -Inf, nor a kink
 
@@ -132,11 +139,18 @@ class Examination:
         Of three equal values that are sorted, one gets the middle cotangent, which moving it
         alone would never show.
         """
-        x = self._surface.x
-        if not (slope.kinked or np.count_nonzero(x == x[i]) > 2):
+        surface, near = self._surface, self._near
+        alike = surface.x == surface.x[i]
+        if not (slope.kinked or np.count_nonzero(alike) > 2):
             return False
-        self._near.explore(12)
-        return bool(self._near.jumps()[i] and not self._near.excess()[i])
+        near.explore(12)
+        if near.jumps()[i] and not near.excess()[i]:
+            return True
+        if slope.kinked or not near.jumps()[alike].any():
+            return False
+        # Among many ties, the samples may never favour this one. Moved together, they stay tied.
+        size = float(np.abs(surface.gradient[alike]).sum() * surface.scale[i])
+        return surface.slope(surface.scale * alike, self._rtol * size, size).verdict == "agrees"
 
     def _follow_direction(self) -> bool:
         """Judge all elements at once, and say whether another direction is worth trying."""
@@ -147,7 +161,7 @@ class Examination:
         lengths = surface.scale * np.where(weights > usual, usual / weights, 1)
         whole = _random(self._rng, lengths)
         unit = typical(surface.scale)
-        tolerance = min(self._atol * unit, self._rtol * usual) + self._rtol * usual / 2
+        tolerance = self._rtol * usual / 2
 
         def measure() -> Slope:
             return surface.slope(whole * self._open, tolerance, usual)
@@ -178,14 +192,22 @@ class Examination:
         # Errors within the tolerance of each element add up, as does the rounding of each output.
         total, gap = norm(surface.gradient * whole * self._open), abs(slope.best.gap)
         allowed = 4 * (self._rtol * total + self._atol * norm(whole) + slope.doubt)
-        if gap > allowed and not (found.kinks or found.unclear):
-            found.along = (slope.best.central - slope.best.gap, slope.best.central)
-        elif gap > allowed or slope.doubt > RESOLUTION * total:
-            found.unclear = surface.x.size - found.kinks
-        else:
+        if gap <= allowed and slope.doubt <= RESOLUTION * total:
             found.blind_below = max(found.blind_below, 2 * (gap + 4 * slope.doubt) / unit)
             return True
+        if gap > allowed and not (found.kinks or found.unclear):
+            found.along = (slope.best.central - slope.best.gap, slope.best.central)
+        else:
+            self._spot_check()
         return False
+
+    def _spot_check(self) -> None:
+        """Judge a few elements, where kinks are so dense that every direction crosses some."""
+        candidates = np.flatnonzero(self._open)
+        self._found.sampled, self._found.unclear = min(_SPOTS, candidates.size), 0
+        for i in self._rng.choice(candidates, self._found.sampled, replace=False):
+            if not self._found.wrong:
+                self._examine(int(i))
 
     def _set_kinks_aside(self) -> bool:
         """Close the elements whose gradient jumps at the input, and say whether there were any."""

@@ -15,6 +15,7 @@ from .calls import Arrays, output_name
 from .derivatives import Cotangents, Derivative, cast_like, gradient_name
 from .numerical import Examination, Findings, Wrong
 from .slopes import Surface, Vector
+from .tolerances import Given, gradient_rtol
 from .values import is_float, widened
 from .verdicts import FailedError
 from .wording import indented
@@ -51,11 +52,20 @@ class Oracle:
     def _cast(self, x: HostArray) -> HostArray:
         return rounded(x, self.dtype, dtype_of(x.dtype).parts, "an input") if is_float(x) else x
 
-    def examine(self, wrt: list[int], atol: float | None, rtol: float, seed: int) -> None:
-        """Hold the gradient for each of these arrays against differences."""
+    def examine(self, wrt: list[int], given: Given, dtype: DType, seed: int) -> None:
+        """Hold the gradient for these arrays against differences, with a dtype's tolerance."""
+        rtol = floor = given.rtol(dtype)
+        if rtol is None or floor is None:
+            # Nothing here is rounded to `dtype`, so small elements need no more room than usual.
+            rtol, floor = gradient_rtol(dtype), gradient_rtol(self.dtype)
         for path in self._weights:
-            if np.isnan(_flat(self._outputs[path])[self._weights[path] != 0]).any():
+            weighted = _flat(self._outputs[path])[self._weights[path] != 0]
+            if np.isnan(weighted).any():
                 self.problems.append(f"{output_name(path)} holds NaN, so it has no gradient")
+                return
+            if np.isinf(weighted).any():
+                cause = f"{output_name(path)} holds Inf, which has no differences"
+                self.obstacle = f"{cause}; give it a cotangent of 0, or pass expected="
                 return
         for i in wrt:
             name, x = self._arguments.name(i), self._arrays[i]
@@ -78,7 +88,11 @@ class Oracle:
                 )
                 surface = Surface(terms, real, self._terms(self._outputs), _flat(claimed))
                 rng = np.random.default_rng([seed, i])
-                self._word(name, x, Examination(surface, gradient, atol, rtol, rng).run())
+                self._word(
+                    name,
+                    x,
+                    Examination(surface, gradient, given.atol(dtype), rtol, floor, rng).run(),
+                )
 
     def _terms(self, outputs: Arrays) -> Vector:
         weighted = [
@@ -116,7 +130,7 @@ class Oracle:
         elif found.along:
             slopes = "it predicts {:.7g}, and they give {:.7g}".format(*found.along)
             self.problems.append(f"{head} along a random direction: {slopes}")
-        elif found.unclear > (size - found.kinks) / 2:
+        elif found.unclear > (found.sampled or size - found.kinks) / 2:
             self.obstacle = f"central differences do not converge for {name}; pass expected="
         if found.kinks:
             at = f"{name} has {count(found.kinks, 'value')} at a kink"
@@ -124,6 +138,9 @@ class Oracle:
         if found.unclear:
             values = count(found.unclear, "value")
             self.unchecked.append(f"central differences do not converge for {values} of {name}")
+        if found.sampled:
+            some = f"only {found.sampled} of the {size:,} values of {name} met central differences"
+            self.unchecked.append(f"{some}, which do not converge along whole directions")
         if found.coarse:
             self.unchecked.append("fn rounds to float32, so its differences confirm about 3 digits")
         if found.blind_below:

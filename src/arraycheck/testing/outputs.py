@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..adapters import runners
+from ..adapters import registry, runners
 from ..adapters.numpy import dtype_of
 from ..adapters.runners.base import Runner
 from ..core.dtypes import DType
@@ -47,7 +47,8 @@ def check_output(
         as an axis, are passed as they are.
     expected
         The right result, or a function that computes it from NumPy arrays. By default, `fn` on
-        NumPy. A function gets the rounded inputs in float64.
+        NumPy. A function gets the rounded inputs in float64. Among values, None leaves an
+        output out.
     outputs
         The positions, keys or dotted paths of the outputs to check. By default, all.
     backends
@@ -103,6 +104,15 @@ def check_output(
     )
 
 
+def _is_none(tree: Any, path: str) -> bool:
+    """Say whether a tree has None at a path, or on the way to it."""
+    for key in path.split("."):
+        tree = {str(k): child for k, child in registry.children_of(tree) or ()}.get(key, ())
+        if tree is None:
+            return True
+    return False
+
+
 def _output_dtypes(setting: Any, dtypes: list[DType]) -> dict[DType, DType]:
     if not isinstance(setting, Mapping):
         setting = {} if setting is None else dict.fromkeys((d.name for d in dtypes), setting)
@@ -141,6 +151,8 @@ class _OutputCheck:
         source = "NumPy in float64" if self._expected is None else "expected"
 
         for path in actual | reference.values:
+            if path not in reference.values and self._has_values and _is_none(self._expected, path):
+                continue
             x, right, name = actual.get(path), reference.values.get(path), output_name(path)
             if x is None or right is None:
                 lack = "is missing" if x is None else f"has no counterpart in {source}"

@@ -24,9 +24,10 @@ from .values import is_float, on_host, widened
 from .verdicts import FailedError
 from .wording import describe
 
-_PAIRS = 6  # disturbances of the inputs, each made in both directions
+_EVALUATIONS = 16  # on disturbed inputs, for each estimate
 _LEAST_STEP = 2.0**-26  # a smaller disturbance would show float64's own rounding
 _EPSILON = 2.0**-52
+_NOISE_STEP = 2.0**-20  # its fourth power is far below that
 _MAX_LOSS = 4  # an algorithm may lose this factor more than its problem demands
 _LONG_SUM = 256  # inputs for each output
 # Two results in one dtype both have its errors, and NumPy sums float16 less well across strides.
@@ -37,7 +38,8 @@ class Reference:
     """The right results for some inputs.
 
     `evaluate` computes them in float64 for any inputs. With `jumps`, a discontinuity that is
-    within rounding of the inputs excuses the elements that it touches.
+    within rounding of the inputs excuses the elements that it touches. Terms of size `terms`
+    may cancel in any element, however small it is.
     """
 
     def __init__(
@@ -48,8 +50,9 @@ class Reference:
         dtype: DType,
         *,
         jumps: bool,
+        terms: float = 0.0,
     ) -> None:
-        self.values = values
+        self.values, self._terms = values, terms
         self._evaluate, self._inputs, self._jumps = evaluate, inputs, jumps
         self._step = max(tolerances.epsilon(dtype), _LEAST_STEP)
 
@@ -63,22 +66,32 @@ class Reference:
             # It is zero but for rounding, as is the gradient of the sum of a softmax.
             yield 2 * loudest / _EPSILON or min(filter(None, sizes), default=0.0)
             return
-        scale = np.maximum(typical, self._moved.get(key, np.zeros(values.shape)) / self._step)
-        yield np.asarray(scale)
-        # A long sum is held to the error of a wider accumulator, which float64 does not have.
-        if max(x.size for x in self._inputs) < _LONG_SUM * values.size:
-            yield np.asarray(np.clip(4 * noise / _EPSILON, scale, _MAX_LOSS * scale))
+        sensitivity = self._moved.get(key, np.zeros(values.shape)) / self._step
+        if max(x.size for x in self._inputs) >= _LONG_SUM * values.size:
+            # A long sum is held to the error of a wider accumulator, which float64 cannot show.
+            yield np.asarray(np.maximum(typical, sensitivity / 2))
+            return
+        scale = np.asarray(np.maximum(typical, sensitivity))
+        yield scale
+        shown = np.asarray(4 * noise / _EPSILON)
+        yield (scale := np.asarray(np.clip(shown, scale, _MAX_LOSS * scale)))
+        # A few samples can miss the noise of one element, so those that cancel are pooled.
+        cancelling = shown[(shown > scale) & (shown <= 4 * _MAX_LOSS * self._terms)]
+        if cancelling.size:
+            yield np.asarray(np.maximum(scale, tolerances.typical(cancelling)))
 
     @functools.cached_property
     def _moved(self) -> Arrays:
         """How far each element moves when the inputs are disturbed as rounding does."""
         pick = np.maximum if self._jumps else np.minimum
-        return self._spread(self._step, lambda up, down: pick(np.abs(up), np.abs(down)))
+        steps = (self._step, -self._step)
+        return self._spread(steps, lambda up, down: pick(np.abs(up), np.abs(down)))
 
     @functools.cached_property
     def _noise(self) -> Arrays:
-        """The rounding error of each element: what is left when opposite steps cancel."""
-        return self._spread(2.0**-44, lambda up, down: np.abs(up + down) / 2)
+        """The rounding error of each element: what a fourth difference leaves."""
+        steps = (-2 * _NOISE_STEP, -_NOISE_STEP, _NOISE_STEP, 2 * _NOISE_STEP)
+        return self._spread(steps, lambda a, b, c, d: (a - 4 * b - 4 * c + d) / 7)
 
     @functools.cached_property
     def _base(self) -> Arrays:
@@ -101,22 +114,24 @@ class Reference:
             if is_float(x) and key in self.values and x.shape == self.values[key].shape
         }
 
-    def _spread(self, step: float, measure: Callable[[Any, Any], Any]) -> Arrays:
-        """Return the root mean square of some measure of the changes under opposite steps."""
+    def _spread(self, steps: tuple[float, ...], measure: Callable[..., Any]) -> Arrays:
+        """Return the root mean square of a measure of the changes at some steps along a line."""
         rng = np.random.default_rng(0)
         total = {key: np.zeros(x.shape) for key, x in self._base.items()}
-        for _ in range(_PAIRS if total else 0):
+        lines = _EVALUATIONS // len(steps)
+        for _ in range(lines if total else 0):
             spreads = (rng.uniform(-1, 1, x.shape) for x in self._inputs)
-            shifts = [step * (spread + np.copysign(0.5, spread)) for spread in spreads]
-            up, down = (self._results(self._disturbed(shifts, sign)) for sign in (1, -1))
-            for key in total.keys() & up.keys() & down.keys():
-                change = measure(up[key] - self._base[key], down[key] - self._base[key])
-                total[key] = np.hypot(total[key], np.where(np.isfinite(change), change, 0))
-        return {key: np.asarray(x / _PAIRS**0.5) for key, x in total.items()}
+            shifts = [spread + np.copysign(0.5, spread) for spread in spreads]
+            results = [self._results(self._disturbed(shifts, step)) for step in steps]
+            for key, base in self._base.items():
+                if all(key in result for result in results):
+                    change = np.abs(measure(*(result[key] - base for result in results)))
+                    total[key] = np.hypot(total[key], np.where(np.isfinite(change), change, 0))
+        return {key: np.asarray(x / lines**0.5) for key, x in total.items()}
 
-    def _disturbed(self, shifts: list[Any], sign: int) -> list[HostArray]:
+    def _disturbed(self, shifts: list[Any], step: float) -> list[HostArray]:
         pairs = zip(self._inputs, shifts, strict=True)
-        return [np.asarray(x * (1 + sign * s), x.dtype) if is_float(x) else x for x, s in pairs]
+        return [np.asarray(x * (1 + step * s), x.dtype) if is_float(x) else x for x, s in pairs]
 
 
 class Judge:
@@ -143,7 +158,7 @@ class Judge:
         elif self._would_pass_zeros(expected, found.tolerance):
             self._cell.obstacle = (
                 f"{subject} is too ill-conditioned to judge in this dtype: "
-                "rounding the inputs moves it by as much as its size"
+                "rounding moves it by as much as its size"
             )
 
     def between_runs(
@@ -184,10 +199,10 @@ class Judge:
 
     def _tolerances(self, key: str, actual: HostArray, expected: HostArray) -> Iterator[Tolerance]:
         """Yield ever looser tolerances. The later ones cost evaluations, and are seldom needed."""
-        if not is_float(actual):
-            yield self._given.over(tolerances.EXACT, dtype_of(actual.dtype))
-            return
         dtype = self._cell.dtype
+        if not is_float(actual):  # beside floats it is an index, which no tolerance is meant for
+            yield tolerances.EXACT if dtype.is_float else self._given.over(tolerances.EXACT, dtype)
+            return
         unit = tolerances.coarsest(dtype_of(actual.dtype), dtype, dtype_of(expected.dtype))
         atol, rtol = self._given.over(Tolerance(0.0, self._default_rtol(unit)), dtype)
         if self._given.atol(dtype) is not None or not rtol:

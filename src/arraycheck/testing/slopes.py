@@ -81,15 +81,20 @@ class Surface:
         """Find out whether the function rounds to float32 on the way, as ``x.float()`` does."""
         if self.precision is SINGLE:
             return
-        a, b, c, d = (self._change(self.moved(t * 2e-7 * direction)) for t in (1, 2, 3, 4))
-        moving = np.flatnonzero((d != a) & np.isfinite(d - a))
-        rough = np.abs(d - 3 * c + 3 * b - a)[moving]
-        smooth = np.maximum(1e-2 * np.abs(d - a), 1e-10 * np.abs(self._base))[moving]
-        if moving.size and np.mean(rough > smooth) <= 0.5:
+        # Three close points lie on a line, unless they are rounded. Even spacing could hide that.
+        a, b, c = (self._change(self.moved(t * 2e-7 * direction)) for t in (1, 2, 1 + math.pi))
+        moving = (c != a) & np.isfinite(c - a)
+        rough = np.abs(c - a - math.pi * (b - a))[moving]
+        smooth = np.maximum(1e-3 * np.abs(c - a), 1e-10 * np.abs(self._base))[moving]
+        if moving.any() and np.mean(rough > smooth) <= 0.5:
             return
-        # A constant is rough too, but it moves no further at a long step.
-        far = np.nan_to_num(np.abs(self._change(self.moved(1e-2 * direction))))
-        if far.max() > 30 * rough.max(initial=0):
+        # Constants and staircases are off the line too, but they are not straight from afar.
+        up, down, far_up, far_down = (
+            self._change(self.moved(t * direction)) for t in (5e-3, -5e-3, 1e-2, -1e-2)
+        )
+        near, far = up - down, far_up - far_down
+        moving = (far_up != 0) & (np.abs(far) > 30 * rough.max(initial=0))
+        if moving.any() and np.mean((np.abs(far - 2 * near) < 0.3 * np.abs(far))[moving]) > 0.5:
             self.precision = SINGLE
 
     def sample(self, direction: Vector, step: float) -> Sample:

@@ -1,0 +1,143 @@
+"""The pytest plugin, in runs of its own."""
+
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+EDITABLE = "filterwarnings = ignore:Module already imported so cannot be rewritten"
+NUMPY_ALONE = """
+    import sys
+    sys.modules.update(dict.fromkeys(["array_api_strict", "jax", "torch", "cupy"]))
+"""
+TESTS = """
+    import numpy as np, pytest
+    from arraycheck.testing import assert_close, check_output
+
+    def test_fixture(arraycheck_backend):
+        x = arraycheck_backend.asarray([1, 4], "float32")
+        assert_close(arraycheck_backend.xp.sqrt(x), [1, 2])
+        check_output(abs, (np.ones(2),), expected=abs, backends=arraycheck_backend)
+
+    def test_default():
+        check_output(abs, (np.ones(2),), expected=abs)
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(tests, *options, conftest=NUMPY_ALONE, ini=""):
+        (tmp_path / "pytest.ini").write_text(f"[pytest]\n{EDITABLE}\n{ini}")
+        (tmp_path / "conftest.py").write_text(textwrap.dedent(conftest))
+        (tmp_path / "test_it.py").write_text(textwrap.dedent(tests))
+        command = [sys.executable, "-m", "pytest", "--strict-markers", "-rA", *options]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        return done.returncode, done.stdout + done.stderr
+
+    return run
+
+
+def test_until_it_is_used_it_imports_prints_and_takes_nothing(run):
+    tests = """
+        import sys
+
+        def test_it(request):
+            assert "_arraycheck_pytest" in sys.modules
+            assert not {"arraycheck", "numpy"} & set(sys.modules)
+            assert not [name for name in request.fixturenames if "arraycheck" in name]
+    """
+    others = [f"-pno:{name}" for name in ("hypothesispytest", "jaxtyping", "zarr")]
+    status, output = run(tests, "-q", *others, conftest="")
+    assert status == 0, output
+    assert "arraycheck" not in output
+
+
+@pytest.mark.parametrize("options", [(), ("-n1",)], ids=["alone", "xdist"])
+def test_the_fixture_and_the_summary(run, options):
+    status, output = run(TESTS, *options)
+    assert status == 0, output
+    assert "2 passed, 6 skipped" in output
+    assert "PASSED test_it.py::test_fixture[numpy]" in output
+    summary = output.partition("arraycheck: not checked")[2]
+    assert "skipped numpy bfloat16 in 2 tests: NumPy has no bfloat16" in summary
+    assert re.search(r"skipped jax:jit .*in 2 tests: jax is not installed", summary)
+
+
+def test_the_option_selects_for_the_fixture_and_for_the_checks(run):
+    status, output = run(TESTS, "--arraycheck-backends=numpy", ini="arraycheck_backends = jax")
+    assert status == 0, output
+    assert "2 passed in" in output
+    assert "not installed" not in output
+
+
+@pytest.mark.parametrize(
+    ("options", "ini", "message"),
+    [
+        (["--arraycheck-backends=numpy,jax"], "", "asks for jax, but jax is not installed"),
+        (["--arraycheck-backends=jax", "-n1"], "", "asks for jax, but jax is not installed"),
+        ([], "arraycheck_backends = tf", "there is no backend 'tf'"),
+        (["--arraycheck-backends="], "", "names no backend"),
+    ],
+)
+def test_a_selection_that_cannot_run_stops_the_run(run, options, ini, message):
+    status, output = run(TESTS, *options, ini=ini)
+    assert status != 0
+    assert message in output
+    assert "INTERNALERROR" not in output
+
+
+def test_a_test_may_name_its_own_backends(run):
+    tests = """
+        import pytest
+
+        @pytest.mark.parametrize("arraycheck_backend", ["numpy", "jax"], indirect=True)
+        def test_it(arraycheck_backend):
+            assert arraycheck_backend == "numpy"
+    """
+    _, output = run(tests)
+    assert "jax was asked for, but jax is not installed" in output
+    assert "1 passed, 1 error" in output
+    assert "1 passed, 1 skipped" in run(tests, "--arraycheck-backends=numpy")[1]
+
+
+def test_the_marker_covers_the_test_and_not_its_fixtures(run):
+    conftest = """
+        import contextlib, arraycheck, pytest
+
+        active = []
+
+        @contextlib.contextmanager
+        def watch(**options):
+            active.append(options)
+            try:
+                yield
+            finally:
+                active.pop()
+
+        arraycheck.watch = watch
+
+        @pytest.fixture
+        def watches():
+            assert not active
+            yield active
+            assert not active
+    """
+    tests = """
+        import pytest
+
+        @pytest.mark.arraycheck_watch(allow="-inf")
+        def test_marked(watches):
+            assert watches == [{"allow": "-inf"}]
+
+        def test_plain(watches):
+            assert not watches
+
+        @pytest.mark.arraycheck_watch("report")
+        def test_positional():
+            pass
+    """
+    _, output = run(tests, conftest=conftest)
+    assert "1 failed, 2 passed in" in output
+    assert "arraycheck_watch takes only keyword arguments" in output
