@@ -264,6 +264,13 @@ def test_traced_values_are_refused(jax):
             jax.jit(check)(1.0)
 
 
+@pytest.mark.needs("jax")
+def test_keys_must_be_equal(jax):
+    first, second = ({"w": 1.0, "key": jax.random.key(seed)} for seed in (0, 1))
+    assert_close(first, first)
+    assert "key: the key<fry> arrays differ" in failure(first, second)
+
+
 @pytest.mark.needs("dask")
 def test_dask():
     import dask.array as da

@@ -189,6 +189,9 @@ def test_integers_and_complex_numbers():
     assert [row.dtype for row in report.skipped] == ["int8", "uint64"]
     with pytest.raises(AssertionError, match="is int64, not bool"):
         check_output(lambda x: (x > 0) * 1, (X,), expected=lambda x: x > 0, **NUMPY)
+    with pytest.raises(AssertionError, match="is float64, not bool"):
+        check_output(lambda x: (x > 0) * 1.0, (X,), expected=X > 0, **NUMPY)
+    assert len(check_output(np.fft.rfft, (X,), **NUMPY).passed) == 3
     report = check_output(lambda z, x: (z * x, abs(z)), (X + 1j, X), **NUMPY)
     assert [row.dtype for row in report.passed] == ["complex128", "complex64"]
 

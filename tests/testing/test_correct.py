@@ -13,7 +13,7 @@ LINEAR_ALGEBRA |= {"log_determinant"}
 ALL = ["float64", "float32", "float16", "bfloat16"]
 HAS = {"numpy": ALL[:3], "strict": ALL[:2], "cupy": ALL[:3]}
 # JAX takes seconds to compile each, so the rest are opt-in.
-QUICK = {"jax": {"softmax", "dot"}, "jax:jit": {"layer_norm", "cross_entropy", "solve"}}
+QUICK = {"jax": {"dot"}, "jax:jit": {"softmax", "solve"}}
 
 
 def cases(*backends):

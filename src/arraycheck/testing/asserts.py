@@ -143,6 +143,10 @@ def _pairs(a: Any, e: Any, path: str, depth: int) -> Iterator[tuple[str, tuple[A
     if left is None and right is None:
         yield path, (a, e)
         return
+    if left == () and right == () and hasattr(a, "shape") and hasattr(e, "shape"):  # PRNG keys
+        if a.shape != e.shape or a.dtype != e.dtype or not (a == e).all():
+            yield path, f"the {a.dtype} arrays differ"
+        return
     # A list of numbers is one array, except beside a list of other things.
     if type(a) in (list, tuple) or type(e) in (list, tuple):
         left = enumerate(a) if isinstance(a, Sequence) else left

@@ -233,7 +233,8 @@ class _OutputCheck:
 
     def _wrong_dtype(self, found: DType, right: DType, dtype: DType) -> str | None:
         """Say what is wrong with the dtype of an output, given that of the reference's."""
-        if self._has_values and found.is_float and right.parts <= found.parts:
+        loosely_typed = self._has_values and right.kind != "bool"
+        if loosely_typed and found.is_float and right.parts <= found.parts:
             right = found  # whoever writes [1, 2] may mean floats
         if not right.is_float:
             # Libraries differ in the width of an index, and of a sum of integers.
@@ -244,7 +245,8 @@ class _OutputCheck:
         if not precision.is_float:  # libraries choose their own float for a mean of integers
             return None if found.is_float else f"is {found.name}, not a float"
         wanted = with_parts(precision, right.parts) or precision
-        if found == wanted:
+        narrow_complex = right.parts == 2 and precision.bits < 32  # few libraries have those
+        if found == wanted or (narrow_complex and found.name == "complex64"):
             return None
         hint = "; if that is meant, pass output_dtype=" if found.parts == wanted.parts else ""
         return f"is {found.name}, not {wanted.name}{hint if found.is_float else ''}"

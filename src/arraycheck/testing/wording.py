@@ -41,7 +41,11 @@ def describe(found: Differences, mismatch_fraction: float | None = None) -> str:
         amount = f"{number(worst.error)}{unit}"
         lines.append(f"worst {kind} error {amount}{_place(worst) or ':'} {_values(worst)}")
     if found.finite:
-        remedies = {"atol": found.passing_atol, "rtol": found.passing_rtol}
+        margin = 1 + 1e-14  # so that the rounding of the next comparison cannot undo the advice
+        remedies = {
+            "atol": found.passing_atol * (margin if rtol else 1),
+            "rtol": found.passing_rtol * margin,
+        }
         if mismatch_fraction is not None and found.finite < 0.5 * found.size:
             remedies["mismatch_fraction"] = found.finite / found.size
         options = [f"{k}={_rounded_up(v):.2g}" for k, v in remedies.items() if math.isfinite(v)]
@@ -59,8 +63,8 @@ def _values(element: Element) -> str:
 
 
 def _rounded_up(x: float) -> float:
-    """Round up to two digits, and by enough that a comparison's own rounding cannot undo it."""
-    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(x * (1 + 1e-9)))
+    """Round up to two digits."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(x)))
 
 
 def summary_of(error: BaseException) -> str:

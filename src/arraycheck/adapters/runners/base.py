@@ -31,7 +31,7 @@ class Runner(abc.ABC):
     """The library's Array API namespace."""
     has_autodiff = False
     has_strides = True
-    _REFUSAL: str | None = None  # how the library says that an operation lacks a dtype
+    _REFUSAL: str | None = None  # how the library says that an operation lacks a {dtype}
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -80,7 +80,9 @@ class Runner(abc.ABC):
             return True
         # Every library computes in 32 and 64 bits, so a refusal there is the function's fault.
         narrow = dtype.bits < 32 or not dtype.is_float or dtype.parts == 2
-        return narrow and bool(self._REFUSAL and re.search(self._REFUSAL, str(error)))
+        if not narrow or self._REFUSAL is None:
+            return False
+        return bool(re.search(self._REFUSAL.format(dtype=dtype.name), str(error)))
 
     def put_as(self, x: HostArray, layout: str) -> Any:
         """Copy an array to the device as a view with one of the `LAYOUTS`."""

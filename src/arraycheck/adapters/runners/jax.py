@@ -19,7 +19,7 @@ class JaxRunner(Runner):
     xp = jnp
     has_autodiff = True
     has_strides = False
-    _REFUSAL = r"[Uu]nsupported (input )?dtype|[Ii]nvalid dtype|RFFT input must be float32"
+    _REFUSAL = r"([Uu]nsupported|[Ii]nvalid|not accept) (input )?dtype.*{dtype}|FFT input must be"
 
     def __init__(self, name: str, device: Any = None) -> None:
         super().__init__(name)
