@@ -196,6 +196,7 @@ def test_layouts_and_byte_orders_do_not_matter():
     y[2, 650, 3] += 1
     assert "1 of 1,680,000" in (message := failure(x[:, ::-1], y[:, ::-1]))
     assert "at [2, 49, 3]" in message
+    assert "at [3, 650, 2]" in failure(x.T, np.ascontiguousarray(y, float).T)
 
 
 @pytest.mark.parametrize("factor", [1, 2])

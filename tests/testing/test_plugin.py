@@ -141,3 +141,35 @@ def test_the_marker_covers_the_test_and_not_its_fixtures(run):
     _, output = run(tests, conftest=conftest)
     assert "1 failed, 2 passed in" in output
     assert "arraycheck_watch takes only keyword arguments" in output
+
+
+@pytest.mark.needs("torch")
+def test_the_marker_fails_a_test_at_a_nan_that_is_discarded(run):
+    tests = """
+        import numpy as np, pytest, torch
+        from arraycheck.testing import check_grad, check_output
+
+        def discarding():
+            return torch.tensor([-1.0]).log().nan_to_num()
+
+        @pytest.mark.arraycheck_watch
+        def test_marked():
+            assert discarding() == 0
+
+        def test_plain():
+            assert discarding() == 0
+
+        @pytest.mark.arraycheck_watch(allow="nan")
+        def test_allowed():
+            assert discarding() == 0
+
+        @pytest.mark.arraycheck_watch
+        def test_checks():
+            args = (np.arange(6.0).reshape(2, 3),)
+            assert len(check_output(torch.sin, args, expected=np.sin, backends="torch").passed) == 4
+            assert len(check_grad(torch.sin, args, backends="torch").passed) == 4
+    """
+    _, output = run(tests, conftest="")
+    assert "1 failed, 3 passed" in output, output
+    assert re.search(r"FAILED test_it.py::test_marked - \S*NonFiniteError", output)
+    assert re.search(r"op=\S*log", output)

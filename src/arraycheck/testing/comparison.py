@@ -56,7 +56,11 @@ def compare(
     start = 0
     with np.errstate(all="ignore"):
         for index in blocks(shape, _FETCH) if found.size else ():
-            left, right = actual.fetch(index).reshape(-1), expected.fetch(index).reshape(-1)
+            left, right = actual.fetch(index), expected.fetch(index)
+            if atols is None and _passes_in_memory_order(left, right, work, tolerance):
+                start += left.size
+                continue
+            left, right = left.reshape(-1), right.reshape(-1)
             for offset in range(0, left.size, _CHUNK):
                 a, e = left[offset : offset + _CHUNK], right[offset : offset + _CHUNK]
                 atol = tolerance.atol if atols is None else atols[start : start + a.size]
@@ -67,6 +71,18 @@ def compare(
                     _judge(found, pairs, atol, equal_nan)
                 start += a.size
     return found
+
+
+def _passes_in_memory_order(
+    left: HostArray, right: HostArray, work: np.dtype[Any] | None, tolerance: Tolerance
+) -> bool:
+    """Try two blocks that are transposed alike without putting them in C order, which is slow."""
+    if left.flags.c_contiguous or left.strides != right.strides:
+        return False
+    axes = np.argsort(left.strides)[::-1]
+    a, e = (x.transpose(axes).reshape(-1) for x in (left, right))
+    chunks = (slice(offset, offset + _CHUNK) for offset in range(0, a.size, _CHUNK))
+    return not any(_doubtful(a[chunk], e[chunk], work, *tolerance).size for chunk in chunks)
 
 
 def _work_dtype(*dtypes: DType) -> np.dtype[Any] | None:
