@@ -135,7 +135,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             return
     from arraycheck.adapters import runners
 
-    metafunc.parametrize(_FIXTURE, selection() or map(_Offered, runners.DEFAULT), indirect=True)
+    backends = selection() or [_Offered(name) for name in runners.DEFAULT]
+    metafunc.parametrize(_FIXTURE, backends, indirect=True)
 
 
 class _Offered(str):

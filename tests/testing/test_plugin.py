@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-EDITABLE = "filterwarnings = ignore:Module already imported so cannot be rewritten"
+WARNINGS = "filterwarnings =\n  error\n  ignore:Module already imported so cannot be rewritten"
 NUMPY_ALONE = """
     import sys
     sys.modules.update(dict.fromkeys(["array_api_strict", "jax", "torch", "cupy"]))
@@ -29,7 +29,7 @@ TESTS = """
 @pytest.fixture
 def run(tmp_path):
     def run(tests, *options, conftest=NUMPY_ALONE, ini=""):
-        (tmp_path / "pytest.ini").write_text(f"[pytest]\n{EDITABLE}\n{ini}")
+        (tmp_path / "pytest.ini").write_text(f"[pytest]\n{WARNINGS}\n{ini}")
         (tmp_path / "conftest.py").write_text(textwrap.dedent(conftest))
         (tmp_path / "test_it.py").write_text(textwrap.dedent(tests))
         command = [sys.executable, "-m", "pytest", "--strict-markers", "-rA", *options]
