@@ -13,12 +13,18 @@ from .reporting.options import configure, options
 
 # These are imported at their first use, to keep `import arraycheck` quick.
 _LATER = {
+    "Comparison": ".analysis.comparison",
+    "compare": ".analysis.comparison",
+    "Fit": ".analysis.fitting",
+    "fits": ".analysis.fitting",
     "dump": ".files.api",
     "load": ".files.api",
     "Record": ".reporting.lines",
     "read_log": ".reporting.logreader",
 }
 if _typing.TYPE_CHECKING:
+    from .analysis.comparison import Comparison, compare
+    from .analysis.fitting import Fit, fits
     from .files.api import dump, load
     from .reporting.lines import Record
     from .reporting.logreader import read_log
@@ -38,14 +44,18 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adapter",
+    "Comparison",
+    "Fit",
     "NonFiniteError",
     "Record",
     "Stats",
     "__version__",
     "all_finite",
     "check",
+    "compare",
     "configure",
     "dump",
+    "fits",
     "flush",
     "has_inf",
     "has_nan",

@@ -163,6 +163,10 @@ class Adapter(abc.ABC):
 
         return tuple(map(int, x.shape)), fetch
 
+    def _held_values(self, x: Any) -> Any:
+        """Return a dense array of the elements of `x`, less masked ones and implicit zeros."""
+        return x
+
     def _rank(self) -> int | None:
         """Return this process's rank, if the library has set up a job of several."""
         return None

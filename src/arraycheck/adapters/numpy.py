@@ -73,6 +73,10 @@ class NumPyAdapter(Adapter):
             raise UnsupportedError(msg)
         return host_blocks(np.asarray(x))
 
+    def _held_values(self, x: Any) -> Any:
+        mask = _mask_of(x)
+        return x if mask is None else np.asarray(x)[~mask]
+
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         dtype = _dtypes.get(x.dtype) if type(x) is np.ndarray else None
         if dtype is None or 0 in x.strides:

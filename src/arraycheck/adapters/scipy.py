@@ -39,6 +39,10 @@ class SciPyAdapter(Adapter):
     def _blocks(self, x: Any) -> Blocks:
         raise UnsupportedError(NO_DUMP)
 
+    def _held_values(self, x: Any) -> Any:
+        unique = _without_duplicates(x)
+        return unique.data[: unique.nnz]
+
 
 def _without_duplicates(x: Any) -> Any:
     """Return `x`, or a copy, as CSR, CSC or COO with one entry for each stored element."""

@@ -1,7 +1,8 @@
 """How statistics read: a line for an array, a table for a tree."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +13,21 @@ if TYPE_CHECKING:
 _MAX_ROWS = 40
 _MAX_HTML_ROWS = 500
 _MAX_SKIPPED = 5
+_MAX_WIDTH = 120
 _HEADER = ("leaf", "array", "device", "status", "min", "max", "mean", "norm", "zeros")
 _TEXT_COLUMNS = 4  # the rest are numbers, and align right
 
 
 def printable(text: str) -> str:
     """Escape what a terminal would act on, such as a newline or a colour code."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def natural_order(text: str) -> list[str]:
+    """Sort ``rank2`` before ``rank10``."""
+    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", text)]
 
 
 def number(value: Any) -> str:
@@ -88,15 +97,22 @@ def table(s: "Stats") -> str:
     """Write a tree's totals, then a row for each leaf, the bad ones first."""
     shown, notes = _rows(s, _MAX_ROWS)
     rows = [_HEADER, *(cells for cells, _ in shown)] if shown else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
+    return "\n".join([_totals(s), *aligned(rows, range(_TEXT_COLUMNS)), *notes])
+
+
+def aligned(rows: Sequence[Sequence[str]], text_columns: Container[int]) -> list[str]:
+    """Line up cells: text to the left, and numbers to the right. A very long one sticks out."""
+    columns = zip(*rows, strict=True)
+    widths = [
+        max((len(c) for c in column if len(c) <= _MAX_WIDTH), default=0) for column in columns
+    ]
+    return [
         "  ".join(
-            cell.ljust(width) if i < _TEXT_COLUMNS else cell.rjust(width)
+            cell.ljust(width) if i in text_columns else cell.rjust(width)
             for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
+        ).rstrip()
         for row in rows
     ]
-    return "\n".join([_totals(s), *lines, *notes])
 
 
 def html_table(s: "Stats") -> str:
@@ -104,12 +120,12 @@ def html_table(s: "Stats") -> str:
     from html import escape
 
     def row(tag: str, cells: Sequence[str], style: str = "") -> str:
-        aligned = (
+        tagged = (
             f'<{tag} style="text-align:{"left" if i < _TEXT_COLUMNS else "right"}">'
             f"{escape(cell)}</{tag}>"
             for i, cell in enumerate(cells)
         )
-        return f"<tr{style}>{''.join(aligned)}</tr>"
+        return f"<tr{style}>{''.join(tagged)}</tr>"
 
     shown, notes = _rows(s, _MAX_HTML_ROWS)
     alarm = ' style="background:rgba(220,50,47,.2);font-weight:bold"'
@@ -145,10 +161,11 @@ def _rows(s: "Stats", limit: int) -> tuple[list[tuple[tuple[str, ...], bool]], l
         bad = sum(not leaf.ok for _, leaf in hidden)
         state = f"{bad:,} of them with NaN or Inf" if bad else "all ok"
         notes.append(f"... and {len(hidden):,} more in .leaves, {state}")
-    return [(_cells(path, leaf), leaf.ok) for path, leaf in ordered[:limit]], notes + skipped(s)
+    return [(cells_of(path, leaf), leaf.ok) for path, leaf in ordered[:limit]], notes + skipped(s)
 
 
-def _cells(path: str, s: "Stats") -> tuple[str, ...]:
+def cells_of(path: str, s: "Stats") -> tuple[str, ...]:
+    """Write an array's row of a table."""
     figures = [number(v) if _has_finite(s) else "-" for v in (s.min, s.max, s.mean, s.norm)]
     status = findings(s) or "ok"
     return (printable(path), array_type(s), str(s.device), status, *figures, f"{s.num_zero:,}")

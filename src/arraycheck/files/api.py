@@ -11,15 +11,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..core.display import printable
-from ..core.dtypes import DTYPES, DType, name_of
+from ..core.dtypes import DType
 from ..kernels.host import HostArray
 from ..measuring import leaves_of
+from . import raw
 from .atomic import new_file
 from .tensors import Tensor, little_endian, read_array, tensor_of
 
 _SUFFIXES = (".safetensors", ".npy", ".bin")
 _OTHER_FORMATS = (".npz", ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".hdf5", ".nc", ".zip", ".gz")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def dump(x: Any, path: str | os.PathLike[str]) -> None:
@@ -107,14 +107,12 @@ def load(
     from . import npy, safetensors
 
     path = Path(path)
-    wanted_dtype = None if dtype is None else _dtype(dtype)
+    wanted_dtype = None if dtype is None else raw.dtype_given(dtype)
     wanted_shape = None if shape is None else _shape(shape)
     with path.open("rb") as file:
         size, suffix = os.fstat(file.fileno()).st_size, path.suffix.lower()
         try:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                msg = "it is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
-                raise ValueError(msg)
+            raw.refuse_stand_ins(file.read(raw.SIGNATURE_BYTES))
             file.seek(0)
             if suffix in _OTHER_FORMATS:
                 msg = f"{suffix} is not one of the formats that load reads: {', '.join(_SUFFIXES)}"
@@ -132,17 +130,6 @@ def load(
     return loaded
 
 
-def _dtype(given: Any) -> DType:
-    name = name_of(np.dtype(given) if given is float or given is int else given)
-    if isinstance(given, np.dtype) and not given.isnative:
-        msg = f"dtype {given} has a byte order of its own, but raw files are little-endian"
-        raise ValueError(msg)
-    if name not in DTYPES:
-        msg = f"dtype must be one of {', '.join(DTYPES)}, not {given!r}"
-        raise ValueError(msg)
-    return DTYPES[name]
-
-
 def _shape(given: Any) -> tuple[int, ...]:
     extents = tuple(map(operator.index, given if np.iterable(given) else [given]))
     if min(extents, default=0) < 0:
@@ -157,10 +144,7 @@ def _read_raw(
     if dtype is None:
         msg = "a file not named .npy or .safetensors is raw, with no header: pass its dtype"
         raise ValueError(msg)
-    if shape is None and size % dtype.itemsize:
-        msg = f"its {size:,} bytes are no whole number of {dtype.itemsize}-byte {dtype.name} values"
-        raise ValueError(msg)
-    shape = (size // dtype.itemsize,) if shape is None else shape
+    shape = raw.shape_of(size, dtype) if shape is None else shape
     if (needed := math.prod(shape) * dtype.itemsize) != size:
         msg = f"{dtype.name}{list(shape)} takes {needed:,} bytes, and it has {size:,}"
         raise ValueError(msg)

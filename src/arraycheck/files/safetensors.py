@@ -15,6 +15,7 @@ from .tensors import Tensor, little_endian, read_array
 
 FORMAT = 1
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_ITEMS = 3_000_000  # about 300,000 tensors; each item takes up to 100 bytes once parsed
 _METADATA = "__metadata__"
 _RAW = "arraycheck.dtype."  # before a tensor's name: the true dtype of one stored as bytes
 
@@ -108,15 +109,16 @@ def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Entry], dict[str, 
     """Return the tensors, which are seen to tile the file, and the metadata if it is ours."""
     prefix = file.read(9)
     length = int.from_bytes(prefix[:8], "little")
-    if len(prefix) == 9 and (prefix[8:] != b"{" or length > MAX_HEADER_BYTES):
+    if len(prefix) == 9 and (prefix[8:] != b"{" or not 0 < length <= MAX_HEADER_BYTES):
         msg = f"it does not start with a safetensors header of at most {MAX_HEADER_BYTES:,} bytes"
         raise ValueError(msg)
     if len(prefix) < 9 or 8 + length > size:
         msg = f"it is truncated: its {size:,} bytes end inside the header"
         raise ValueError(msg)
     file.seek(8)
+    text = _header_text(file, length)
     try:
-        header = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
+        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         msg = f"its header is damaged: {error}"
         raise ValueError(msg) from None
@@ -142,6 +144,17 @@ def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Entry], dict[str, 
         msg = f"it {state}: the header describes {end:,} bytes, and it has {size:,}"
         raise ValueError(msg)
     return entries, metadata
+
+
+def _header_text(file: BinaryIO, length: int) -> bytearray:
+    text, items = bytearray(), 0
+    while piece := file.read(min(length - len(text), 1 << 20)):
+        text += piece
+        items += sum(map(piece.count, b",[{"))
+        if items > MAX_HEADER_ITEMS:
+            msg = f"its header has more items than the limit of {MAX_HEADER_ITEMS:,}"
+            raise ValueError(msg)
+    return text
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from ..core.dtypes import SHORT_NAMES, name_of
@@ -130,44 +130,100 @@ def write_line(
 
 
 _HEAD = re.compile(
-    r"\[PRECISION\](?P<error> \[ERROR\])? in \[device=(?P<device>[^,]*), op=(?P<op>.*?), "
-    r"tensor=(?P<name>.*), dtype=(?P<dtype>[^\]]*)\], (?P<rest>numel=.*)"
+    r"\[PRECISION\](?P<error> \[ERROR\])? in \[device=(?P<device>[^,]*), op=(?>(?P<op>.*?), "
+    r"tensor=)(?P<name>.*), dtype=(?P<dtype>[^\],]*)\], (?P<rest>numel=.*)"
 )
-_REAL = re.compile(r"-?(\d\.\d+e[-+]\d{2,}|nan|inf)")
-
-
-def _parse_real(word: str) -> float:
-    if not _REAL.fullmatch(word):
-        msg = f"{word!r} is not a complete number"
-        raise ValueError(msg)
-    return float(word)
 
 
 def _parse_index(word: str) -> tuple[int, ...]:
     return () if word == "()" else tuple(map(int, re.split("[x:]", word)))
 
 
-_INTEGERS = ("num_nan", "num_inf", "num_zero", "num_posinf", "num_neginf", "num_subnormal")
-_FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    **{key: (key, int) for key in (*_INTEGERS, "format", "step", "rank")},
-    **{key: (key, _parse_real) for key in ("min", "max", "mean", "norm")},
-    **{key: (key, _unescape) for key in ("phase", "backend", "kernel", "dump")},
-    **{key: (key, _parse_index) for key in ("shape", "first_bad")},
-    "numel": ("size", int),
-    "overflows": ("target", str),
-    "file": ("filename", _unescape),
-    "line": ("lineno", int),
-}
+class Field(NamedTuple):
+    """A field of the line: its key there, its name in a `Record`, and how its word is read."""
+
+    key: str
+    name: str
+    parse: Callable[[str], Any]
+    pattern: str
+
+
+# An escaped word. Its bytes above 127 are not known to be UTF-8 until they have been decoded.
+_TEXT = r"[^,\s]*+"
+_COUNT = r"[0-9]{1,200}+"
+_REAL = r"-?(?:[0-9]\.[0-9]++e[-+][0-9]{2,}+|nan|inf)"
+_INDEX = r"\(\)|[0-9]{1,200}+(?:[x:][0-9]{1,200}+)*+"
+
+
+def _counts(*keys: str) -> list[Field]:
+    return [Field(key, key, int, _COUNT) for key in keys]
+
+
+# In the order that they are written in.
+_PLACE = [
+    Field("device", "device", _unescape, _TEXT),
+    Field("op", "op", _unescape, _TEXT),
+    Field("tensor", "name", _unescape, _TEXT),
+    Field("dtype", "dtype", name_of, r"\w++"),
+]
+_REST = [
+    Field("numel", "size", int, _COUNT),
+    *_counts("num_nan", "num_inf", "num_zero"),
+    *(Field(key, key, float, _REAL) for key in ("max", "min", "mean", "norm")),
+    Field("step", "step", int, f"-?{_COUNT}"),
+    Field("phase", "phase", _unescape, _TEXT),
+    *_counts("rank"),
+    *(Field(key, key, _unescape, _TEXT) for key in ("backend", "kernel")),
+    Field("shape", "shape", _parse_index, _INDEX),
+    *_counts("num_subnormal", "num_posinf", "num_neginf"),
+    Field("first_bad", "first_bad", _parse_index, _INDEX),
+    Field("overflows", "target", str, _TEXT),
+    Field("dump", "dump", _unescape, _TEXT),
+    Field("file", "filename", _unescape, _TEXT),
+    Field("line", "lineno", int, f"-?{_COUNT}"),
+    *_counts("format"),
+]
+FIELDS = [Field("", "finding", lambda _: NON_FINITE, ""), *_PLACE, *_REST]
+# The word of each of `FIELDS`, escaped as arraycheck writes it, or None.
+Words = tuple[Any, ...]
+
+
+def _usual_line() -> re.Pattern[str]:
+    """Match a whole line as arraycheck or Paddle writes it, with a group for each field."""
+    place = ", ".join(f"{field.key}=({field.pattern})" for field in _PLACE)
+    word = {field.key: f", {field.key}=({field.pattern})" for field in _REST}
+    keys = list(word)
+    ours = "".join(f"(?:{word[key]})?+" for key in keys[keys.index("norm") : -1])
+    return re.compile(
+        rf"\[PRECISION\]( \[ERROR\])?+ in \[{place}\]{word['numel']}"
+        rf"(?:{word['num_nan']}{word['num_inf']}|(?(1)(?!)))(?:{word['num_zero']})?+"
+        rf"{word['max']}{word['min']}{word['mean']}(?:{ours}, format=({FORMAT}))?\s*+"
+    )
+
+
+_USUAL = _usual_line().fullmatch
 
 
 class NewerFormatError(ValueError):
     """A line is in a format that this release does not know."""
 
 
-def parse_line(text: str) -> Record:
-    """Read a line that holds `TAG`. Raise ValueError if it is damaged."""
-    head = _HEAD.search(text)
-    if head is None or text.count(TAG) > 1:
+def split_line(text: str) -> Words:
+    """Take apart a line that holds `TAG`. Raise ValueError if it is damaged."""
+    start = text.find(TAG)
+    if (usual := _USUAL(text, start)) is not None and text.find(TAG, start + 1) < 0:
+        words = usual.groups()
+        if "%" not in text or (words[-1] and not _HIGH_BYTE(text)):
+            return words
+    return _split_any_line(text)
+
+
+_HIGH_BYTE = re.compile(r"%[89A-Fa-f]").search
+
+
+def _split_any_line(text: str) -> Words:
+    head = _HEAD.search(text) if text.count(TAG) == 1 else None
+    if head is None:
         msg = "it is not one whole record"
         raise ValueError(msg)
     words = dict(word.partition("=")[::2] for word in head["rest"].rstrip().split(", "))
@@ -182,13 +238,29 @@ def parse_line(text: str) -> Record:
         msg = f"it ends before its {missing[0]}"
         raise ValueError(msg)
 
+    place = [head[key] if ours else escape(head[key]) for key in ("device", "op", "name")]
     # Keys that are not known are passed over: a later release may add some within one format.
+    rest = [words.get(field.key) for field in _REST]
+    for field, word in zip(_REST, rest, strict=True):
+        if word is not None and not re.fullmatch(field.pattern, word):
+            msg = f"its {field.key} is {word[:40]!r}, which is no complete value"
+            raise ValueError(msg)
+    split = (head["error"], *place, head["dtype"], *rest)
+    for field, word in zip(FIELDS, split, strict=True):
+        if field.parse is _unescape and word:
+            _unescape(word)
+    return split
+
+
+def record_of(words: Words) -> Record:
+    """Read the words of a line."""
     values = {
-        _FIELDS[key][0]: _FIELDS[key][1](word) for key, word in words.items() if key in _FIELDS
+        field.name: field.parse(word)
+        for field, word in zip(FIELDS, words, strict=True)
+        if word is not None
     }
-    if ours:
+    if "format" in values:
         values = {"num_posinf": 0, "num_neginf": 0} | values
-    for key in ("device", "op", "name"):
-        values[key] = _unescape(head[key]) if ours else head[key] or None
-    finding = NON_FINITE if head["error"] else OVERFLOW if "target" in values else None
-    return Record(dtype=name_of(head["dtype"]), finding=finding, **values)
+    if "target" in values:
+        values.setdefault("finding", OVERFLOW)
+    return Record(**values)

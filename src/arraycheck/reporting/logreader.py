@@ -1,6 +1,8 @@
 """Reading logs, arraycheck's and PaddlePaddle's."""
 
 import codecs
+import dataclasses
+import functools
 import gzip
 import io
 import re
@@ -8,14 +10,19 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-from .lines import TAG, NewerFormatError, Record, parse_line
+from ..core.display import natural_order
+from .lines import TAG, NewerFormatError, Record, Words, record_of, split_line
 from .logfile import NOTICE_PATTERN, PREFIX
 from .options import StrPath
 
 MAX_LINE = 1 << 20  # characters
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_RANK = re.compile(r"\[(?:rank ?|default|[0-9]{1,9},)([0-9]{1,9})\]", re.IGNORECASE).search
+_CUT_SHORT = "it was cut short"
+_NOTICE_TAIL = 1000  # characters
+_BATCH = 1024
 
 
 def read_log(path: StrPath) -> list[Record]:
@@ -31,65 +38,100 @@ def read_log(path: StrPath) -> list[Record]:
     ValueError
         If a file has content but no record, or was written in a newer format.
     """
-    path = Path(path)
-    files = [path]
-    if not path.exists():
-        msg = f"{path} does not exist; a run that had nothing to log makes no log"
-        raise FileNotFoundError(msg)
-    if path.is_dir():
-        files = sorted((f for f in path.glob(f"{PREFIX}*") if f.is_file()), key=_natural_order)
-        if not files:
-            msg = f"{path} has no log in it: no file there is named {PREFIX}*"
-            raise FileNotFoundError(msg)
     records: list[Record] = []
-    for file in files:
-        problems: list[str] = []
-        records += _read_file(file, problems)
-        for problem in problems:
+    for file in log_files(Path(path)):
+        problems = Problems()
+        for batch in read_file(file, problems):
+            records += map(record_of, batch.lines)
+        for problem in problems.warnings:
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
     return records
 
 
-def _natural_order(path: Path) -> list[str]:
-    return [
-        piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", path.name)
-    ]
+def log_files(path: Path) -> list[Path]:
+    """Return a file itself, or the logs of a directory."""
+    if not path.exists():
+        msg = f"{path} does not exist; a run that had nothing to log makes no log"
+        raise FileNotFoundError(msg)
+    if not path.is_dir():
+        return [path]
+    files = [file for file in path.glob(f"{PREFIX}*") if not file.is_dir()]
+    if not files:
+        msg = f"{path} has no log in it: no file there is named {PREFIX}*"
+        raise FileNotFoundError(msg)
+    return sorted(files, key=lambda file: natural_order(file.name))
 
 
-def _read_file(path: Path, problems: list[str]) -> list[Record]:
-    records, damaged, has_text = [], [], False
+@dataclasses.dataclass
+class Problems:
+    """What is amiss with logs that can be read all the same."""
+
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    lost_findings: int = 0  # in lines that were damaged or dropped
+
+
+class Batch(NamedTuple):
+    """Consecutive records."""
+
+    lines: list[Words]
+    ranks: dict[int, int]  # by position: what a launcher put before a line of Paddle's
+
+
+def read_file(path: Path, problems: Problems) -> Iterator[Batch]:
+    """Yield the records of one file."""
+    batch, last = Batch([], {}), None
+    warned, damage, damaged, has_text = len(problems.warnings), "", 0, False
     for number, line in _lines(path):
-        has_text = has_text or not line.isspace()
         line = _COLOUR.sub("", line) if "\x1b" in line else line
-        if TAG in line:
-            try:
-                records.append(parse_line(line))
-            except NewerFormatError as error:
-                msg = f"{path}, line {number}: {error}"
-                raise ValueError(msg) from None
-            except ValueError as error:
-                damaged.append(f"{path}, line {number}: skipped a damaged line ({error})")
-        elif notice := re.search(NOTICE_PATTERN, line):
-            lines, findings = map(int, notice.groups())
-            problems.append(
-                f"{path} was full: it dropped {lines:,} lines, {findings:,} of them findings"
-            )
-        elif line.strip() and TAG.startswith(line.strip()) and not line.endswith("\n"):
-            damaged.append(f"{path}, line {number}: skipped a damaged line (it was cut short)")
+        try:
+            if TAG in line:
+                words = split_line(line)
+                if words[-1] is None:
+                    # Cut right after its mean, a line of ours reads as a whole one of Paddle's.
+                    if last is not None and last[-1] and not line.endswith("\n"):
+                        raise ValueError(_CUT_SHORT)
+                    if not line.startswith(TAG) and (rank := _RANK(line, 0, line.find(TAG))):
+                        batch.ranks[len(batch.lines)] = int(rank[1])
+                batch.lines.append(last := words)
+                if len(batch.lines) == _BATCH:
+                    yield batch
+                    batch = Batch([], {})
+            elif notice := re.search(NOTICE_PATTERN, line[-_NOTICE_TAIL:]):
+                lines, findings = map(int, notice.groups())
+                problems.lost_findings += findings
+                problems.warnings.append(
+                    f"{path} was full: it dropped {lines:,} lines, {findings:,} of them findings"
+                )
+            elif not line.endswith("\n") and _ends_in_a_torn_tag(line.strip()):
+                raise ValueError(_CUT_SHORT)
+            else:
+                has_text = has_text or not line.isspace()
+        except NewerFormatError as error:
+            msg = f"{path}, line {number}: {error}"
+            raise ValueError(msg) from None
+        except ValueError as error:
+            damage = damage or f"{path}, line {number}: skipped a damaged line ({error})"
+            damaged += 1
+            problems.lost_findings += f"{TAG} [E" in line
+    if batch.lines:
+        yield batch
     if damaged:
-        problems.append(damaged[0] + (f", and {len(damaged) - 1:,} more" if damaged[1:] else ""))
-    if not has_text:
-        problems.append(f"{path} is empty, so it says nothing of the run")
-    if not records and not problems:
-        msg = f"{path} is not a log: no line of it holds {TAG}"
-        raise ValueError(msg)
-    return records
+        problems.warnings.append(damage + (f", and {damaged - 1:,} more" if damaged > 1 else ""))
+    if last is None and len(problems.warnings) == warned:
+        if has_text:
+            msg = f"{path} is not a log: no line of it holds {TAG}"
+            raise ValueError(msg)
+        problems.warnings.append(f"{path} is empty, so it says nothing of the run")
+
+
+def _ends_in_a_torn_tag(text: str) -> bool:
+    return text == "[" or any(text.endswith(TAG[:length]) for length in range(2, len(TAG)))
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as raw, _decoded(raw) as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
+            for number, line in enumerate(iter(functools.partial(text.readline, MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:
                     msg = f"{path} is not a log: line {number} has over {MAX_LINE:,} characters"
                     raise ValueError(msg)

@@ -147,6 +147,11 @@ class TorchAdapter(Adapter):
 
         return tuple(x.shape), fetch
 
+    def _held_values(self, x: Any) -> Any:
+        if x.layout == torch.strided or x.is_mkldnn:
+            return x
+        return (x.detach().coalesce() if x.is_sparse else x.detach()).values()
+
     def _rank(self) -> int | None:
         job = torch.distributed
         several = job.is_available() and job.is_initialized() and job.get_world_size() > 1

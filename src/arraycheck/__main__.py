@@ -1,0 +1,7 @@
+"""``python -m arraycheck``."""
+
+import sys
+
+from .cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,216 @@
+"""Comparing two logs: which records belong together, and which pairs differ."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.display import count
+from ..kernels.host import HostArray
+from .alignment import Pairs, align
+from .comparison import FINDINGS, Row, Table
+from .logs import Log, Vocabulary, groups, interleaved, numbered
+from .verdicts import Judge
+
+_CAST = re.compile(
+    r"(.*[.:])?(cast|cast_grad|to|_to_copy|astype|convert_element_type|transfer_dtype)_?(\.\w+)?"
+)
+_SHARED = ("name", "op", "step", "phase", "rank")
+
+
+class RunTable(Table):
+    """The paired records of two logs."""
+
+    noun = "record"
+    missing_counts = False
+
+    def __init__(self, a: Path, b: Path, loss_scale: float, rtol: float | None) -> None:
+        vocabulary = Vocabulary()
+        self.logs = Log(a, vocabulary), Log(b, vocabulary)
+        self.judge = judge = Judge(self.logs, loss_scale, rtol)
+        self.in_a, self.in_b = in_a, in_b = _rows(self.logs, judge)
+        self.has_a, self.has_b = in_a >= 0, in_b >= 0
+        paired = self.has_a & self.has_b
+        if not paired.any():
+            msg = (
+                f"no record of {a} pairs with one of {b}, so nothing was compared; "
+                "a pair has the same operation, tensor name, size and rank"
+            )
+            raise ValueError(msg)
+
+        self.kinds = np.where(self.has_a, self.logs[0]["op"][in_a], self.logs[1]["op"][in_b])
+        self.codes = np.zeros(len(in_a), np.int8)
+        self.difference, self.tolerance = np.full((2, len(in_a)), math.nan)
+        verdict = judge.pairs(in_a[paired], in_b[paired])
+        self.codes[paired], self.difference[paired], self.tolerance[paired] = verdict
+
+        # A record of one run alone counts if it is not finite, unless both runs were already so.
+        bad_a, bad_b = (
+            log.is_non_finite()[rows] & (rows >= 0)
+            for log, rows in zip(self.logs, (in_a, in_b), strict=True)
+        )
+        latest = np.maximum.accumulate(np.where(paired, np.arange(len(paired)), 0))
+        self.codes[~paired & (bad_a | bad_b) & ~(bad_a & bad_b)[latest]] = 1
+        self.both_nan = bad_a & bad_b & (self.logs[0]["num_nan"][in_a] > 0) & (self.codes == 0)
+
+        self.notes = [warning for log in self.logs for warning in log.problems.warnings]
+        if loss_scale != 1 and not judge.any_scaled(in_b[paired]):
+            self.notes.append(f"no paired record of {b} is a gradient, so the loss scale is unused")
+        self.failures = [
+            f"{log.path} has lost {count(log.problems.lost_findings, 'finding')}"
+            for log in self.logs
+            if log.problems.lost_findings
+        ]
+
+    def _own_columns(self, positions: HostArray) -> dict[str, Any]:
+        in_a, in_b, codes = self.in_a[positions], self.in_b[positions], self.codes[positions]
+        a, b = self.logs[0].columns(in_a, _SHARED), self.logs[1].columns(in_b, _SHARED)
+        shared = {
+            name: [y if x is None else x for x, y in zip(a[name], b[name], strict=True)]
+            for name in _SHARED
+        }
+        figures = {
+            name: [None if math.isnan(x) else x for x in column[positions].tolist()]
+            for name, column in [("difference", self.difference), ("tolerance", self.tolerance)]
+        }
+        reasons: list[str | None] = [None] * len(positions)
+        found = np.flatnonzero(codes)
+        explained = self.judge.reasons(codes[found], in_a[found], in_b[found])
+        for position, reason in zip(found.tolist(), explained, strict=True):
+            reasons[position] = reason
+        findings = [FINDINGS[code] for code in codes.tolist()]
+        own = {"index": positions.tolist(), **shared, "finding": findings, "reason": reasons}
+        return own | figures | dict.fromkeys(("num_mismatched", "worst"), [None] * len(positions))
+
+    def rows(self, positions: HostArray) -> list[Row]:
+        """Return some rows."""
+        columns = self._own_columns(positions)
+        columns["a"] = self.logs[0].records(self.in_a[positions])
+        columns["b"] = self.logs[1].records(self.in_b[positions])
+        rows = zip(*columns.values(), strict=True)
+        return [Row(**dict(zip(columns, values, strict=True))) for values in rows]
+
+    def columns(self, positions: HostArray) -> dict[str, Any]:
+        """Return some rows as a list for each field."""
+        a, b = (
+            self.logs[0].columns(self.in_a[positions]),
+            self.logs[1].columns(self.in_b[positions]),
+        )
+        return self._own_columns(positions) | {"a": a, "b": b}
+
+
+def _rows(logs: tuple[Log, Log], judge: Judge) -> Pairs:
+    """Return each row's record in either log, or -1, in the order of execution."""
+    a, b = logs
+    fields = ["op", "size"]
+    if a.is_ours.any() == b.is_ours.any():  # Paddle has no phases, and names tensors its own way
+        fields += ["name", "phase"]
+    # Runs that share no step are taken to count their steps differently.
+    by_step = len(np.intersect1d(np.unique(a["step"]), np.unique(b["step"]))) > 0
+    both = numbered(*(np.concatenate([a[f], b[f]]) for f in fields + ["step"] * by_step))
+    keys = both[: len(a)], both[len(a) :]
+    casts = [log.map("op", lambda op: bool(op and _CAST.fullmatch(op))) for log in logs]
+
+    pieces = []
+    for stream in _streams(logs):
+        pieces.append(_in_order(stream, _pair(stream, keys, casts, logs, judge)))
+    in_a, in_b = (np.concatenate(side) for side in zip(*pieces, strict=True))
+    if len(pieces) == 1:
+        return in_a, in_b
+    streams = np.repeat(np.arange(len(pieces)), [len(piece[0]) for piece in pieces])
+    steps = np.where(in_a >= 0, a["step"][in_a], b["step"][in_b] if by_step else math.nan)
+    order = interleaved(streams, steps)
+    return in_a[order], in_b[order]
+
+
+def _streams(logs: tuple[Log, Log]) -> Iterator[Pairs]:
+    """Yield the records of each rank and device, with those that answer to them in the other log."""
+    ranks = [
+        {log.launcher_rank[rows[0]]: rows for rows in groups(log.launcher_rank)} for log in logs
+    ]
+    if len(ranks[0]) == len(ranks[1]) == 1:
+        ranks = [{0: rows for rows in by_rank.values()} for by_rank in ranks]
+    for rank in sorted({*ranks[0], *ranks[1]}):
+        records = [by_rank.get(rank, np.zeros(0, np.int64)) for by_rank in ranks]
+        a, b = (
+            {log["device"][rows[at[0]]]: rows[at] for at in groups(log["device"][rows]) if len(at)}
+            for log, rows in zip(logs, records, strict=True)
+        )
+        if len(a) == len(b):
+            others = iter([rows for device, rows in b.items() if device not in a])
+            yield from ((rows, b[d] if d in b else next(others)) for d, rows in a.items())
+            continue
+        # One run used a device that the other did not, so each is taken as a single sequence.
+        for i, log in enumerate(logs):
+            steps = log["step"][records[i]]
+            records[i] = records[i][np.argsort(steps, kind="stable")]
+        yield records[0], records[1]
+
+
+def _pair(
+    stream: Pairs, keys: Pairs, casts: list[HostArray], logs: tuple[Log, Log], judge: Judge
+) -> Pairs:
+    """Return the positions in one stream that are paired."""
+    a, b = stream
+    if not (len(a) and len(b)):
+        return a[:0], b[:0]
+    main = [np.flatnonzero(~cast[rows]) for cast, rows in zip(casts, stream, strict=True)]
+    main_a, main_b = a[main[0]], b[main[1]]
+
+    def marks() -> Pairs:
+        rounded = judge.rounded(main_a, main_b)
+        both = numbered(np.concatenate([keys[0][main_a], keys[1][main_b]]), *rounded)
+        return both[: len(main_a)], both[len(main_a) :]
+
+    i, j = align(
+        (keys[0][main_a], keys[1][main_b]),
+        marks,
+        lambda i, j: judge.pairs(main_a[i], main_b[j])[0] == 0,
+    )
+    paired = main[0][i], main[1][j]
+
+    # Casts are paired where both runs have as many of one kind between the same two pairs.
+    cast_at = [np.flatnonzero(cast[rows]) for cast, rows in zip(casts, stream, strict=True)]
+    between = np.concatenate([np.searchsorted(paired[s], cast_at[s]) for s in (0, 1)])
+    kinds = np.concatenate([keys[s][stream[s][cast_at[s]]] for s in (0, 1)])
+    extra = [_counterparts(numbered(between, kinds), cast_at)]
+
+    # A tensor with a name of its own is paired even if it came in another order.
+    left = []
+    for s in (0, 1):
+        own = keys[s][stream[s]]
+        free = (np.bincount(own)[own] == 1) & (logs[s]["name"][stream[s]] != 0)
+        free[paired[s]] = free[cast_at[s]] = False
+        left.append(np.flatnonzero(free))
+    extra.append(_counterparts(np.concatenate([keys[s][stream[s][left[s]]] for s in (0, 1)]), left))
+    i, j = (np.concatenate(side) for side in zip(paired, *extra, strict=True))
+    return i, j
+
+
+def _counterparts(kinds: HostArray, positions: list[HostArray]) -> Pairs:
+    """Pair in order the items of each kind that both sides have equally many of."""
+    sides = kinds[: len(positions[0])], kinds[len(positions[0]) :]
+    size = int(kinds.max(initial=0)) + 1
+    even = np.bincount(sides[0], minlength=size) == np.bincount(sides[1], minlength=size)
+    i, j = (
+        at[even[side]][np.argsort(side[even[side]], kind="stable")]
+        for at, side in zip(positions, sides, strict=True)
+    )
+    return i, j
+
+
+def _in_order(stream: Pairs, paired: Pairs) -> Pairs:
+    """Make rows in the order of the first run, each record of the second alone after its forerunner."""
+    a, b = stream
+    partner = np.full(len(a), -1)
+    partner[paired[0]] = b[paired[1]]
+    after = np.full(len(b), -1)
+    after[paired[1]] = paired[0]
+    alone = after < 0
+    place = np.concatenate([np.arange(len(a)), np.maximum.accumulate(after)[alone]])
+    order = np.argsort(place, kind="stable")
+    in_a = np.concatenate([a, np.full(alone.sum(), -1)])
+    return in_a[order], np.concatenate([partner, b[alone]])[order]

@@ -1,0 +1,1 @@
+"""The ``arraycheck`` command."""

@@ -1,0 +1,45 @@
+"""``arraycheck compare``."""
+
+import argparse
+
+import numpy as np
+
+from ..analysis.comparison import compared
+from ..analysis.prose import comparison_lines
+from ..files import raw
+from . import exports
+from .terminal import COULD_NOT_CHECK, FINDINGS, SOUND, coloured, complain, show
+
+
+def run(options: argparse.Namespace) -> int:
+    """Compare two logs or checkpoints, and print where they part."""
+    exports.refuse_overwriting([options.a, options.b], [options.html, options.csv])
+    dtype = None if options.dtype is None else raw.dtype_given(options.dtype)
+    comparison = compared(
+        options.a, options.b, loss_scale=options.loss_scale, rtol=options.rtol, dtype=dtype
+    )
+    table = comparison._table
+    status = SOUND if comparison.ok else FINDINGS
+    # A line that a log has lost takes nothing from a finding in the rest of it.
+    if table.failures and (table.missing_counts or comparison.first is None):
+        status = COULD_NOT_CHECK
+
+    everything = np.arange(len(comparison.rows))
+    if options.json:
+        batches = exports.batches(everything, table.columns)
+        show(line for columns in batches for line in exports.json_lines(columns))
+    else:
+        head, *lines = comparison_lines(comparison)
+        show([coloured(head, status), *lines])
+    for note in table.notes:
+        complain(note, "passed over" if table.missing_counts else "warning")
+    for failure in table.failures:
+        complain(failure)
+    if options.csv is not None:
+        exports.write_csv(options.csv, exports.batches(everything, table.columns))
+    if options.html is not None:
+        from .page import comparison_page
+
+        with exports.text_file(options.html, "utf-8") as file:
+            file.write(comparison_page(comparison, (options.a, options.b), status))
+    return status

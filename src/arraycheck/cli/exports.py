@@ -1,0 +1,109 @@
+"""Rows as JSON Lines and as CSV, and the files that the command writes."""
+
+import contextlib
+import csv
+import io
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from ..core.display import printable
+from ..files.atomic import new_file
+from ..kernels.host import HostArray
+
+# A list for each field. A dict of such lists is an object within each row.
+Columns = dict[str, Any]
+_BATCH = 4096
+
+
+def batches(positions: HostArray, columns: Callable[[HostArray], Columns]) -> Iterator[Columns]:
+    """Fetch rows some at a time."""
+    return (columns(positions[at : at + _BATCH]) for at in range(0, len(positions), _BATCH))
+
+
+def _each(encode: Callable[[Any], Any], column: list[Any]) -> list[Any]:
+    """Encode a column's values. Text repeats, and is encoded once."""
+    if set(map(type, column)) <= {str, tuple, type(None)}:
+        return list(map({value: encode(value) for value in set(column)}.__getitem__, column))
+    return list(map(encode, column))
+
+
+def _json(value: Any) -> str:
+    if type(value) is int:
+        return str(value)
+    if isinstance(value, (float, np.floating)):
+        return str(value) if math.isfinite(value) or np.isfinite(value) else "null"
+    return "null" if value is None else json.dumps(value)
+
+
+def json_lines(columns: Columns) -> list[str]:
+    """Write strict JSON, with null for what is not finite and for an object with no dtype."""
+    encoded = []
+    for column in columns.values():
+        if isinstance(column, dict):
+            objects = zip(json_lines(column), column["dtype"], strict=True)
+            encoded.append([text if dtype else "null" for text, dtype in objects])
+        else:
+            encoded.append(_each(_json, column))
+    template = "{" + ", ".join(f'"{name}": %s' for name in columns) + "}"
+    return [template % row for row in zip(*encoded, strict=True)]
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        text = printable(value)
+        # A spreadsheet would run these as formulas.
+        return f"'{text}" if text.lstrip(" \"'").startswith(("=", "+", "-", "@")) else text
+    if isinstance(value, tuple):
+        return str(list(value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_csv(path: Path, rows: Iterable[Columns]) -> None:
+    """Write rows, with a column ``a.min`` for the field ``min`` of the object ``a``."""
+    with text_file(path, "utf-8-sig") as file:  # without the mark, Excel does not read UTF-8
+        writer = csv.writer(file)
+        for number, columns in enumerate(rows):
+            flat = {}
+            for name, column in columns.items():
+                inner = column if isinstance(column, dict) else {"": column}
+                flat |= {f"{name}.{key}".rstrip("."): values for key, values in inner.items()}
+            if not number:
+                writer.writerow(flat)
+            writer.writerows(zip(*(_each(_cell, column) for column in flat.values()), strict=True))
+
+
+def refuse_overwriting(inputs: Iterable[Path], outputs: Iterable[Path | None]) -> None:
+    """Raise if an output would replace an input or another output."""
+    taken = {path.resolve() for path in inputs}
+    for path in filter(None, outputs):
+        place = path.resolve()
+        if place in taken or (place.parent in taken and _may_be_read(path)):
+            msg = f"{path} is an input or is named twice, and is not going to be overwritten"
+            raise ValueError(msg)
+        taken.add(place)
+
+
+def _may_be_read(path: Path) -> bool:
+    from ..files.finding import holds_arrays
+    from ..reporting.logfile import PREFIX
+
+    return path.name.startswith(PREFIX) or (path.is_file() and holds_arrays(path))
+
+
+@contextlib.contextmanager
+def text_file(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Write a file whole or not at all. A pipe or a device is written as it is."""
+    if path.exists() and not path.is_file():
+        with path.open("w", encoding=encoding, newline="") as stream:
+            yield stream
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with new_file(path.resolve(), overwrite=True) as file:
+        text = io.TextIOWrapper(file, encoding, newline="")
+        yield text
+        text.detach()
