@@ -103,8 +103,8 @@ def torch(session):
 
 @nox.session
 def dask(session):
-    """Test Dask on a local cluster, and SciPy, pandas, xarray and h5py."""
-    _test(session, "dask,ecosystem", "dask", "ecosystem")
+    """Test Dask on a local cluster, and SciPy, pandas, xarray, h5py and Zarr."""
+    _test(session, "dask,ecosystem,zarr", "dask", "ecosystem", "zarr")
 
 
 @nox.session
@@ -209,9 +209,21 @@ def tensorflow(session):
 
 
 @nox.session(default=False)
+def browser(session):
+    """Test the HTML page in Chromium, which must be on the PATH or named by CHROMIUM."""
+    _test(session, "browser", "browser")
+
+
+@nox.session(default=False)
+def pretrained(session):
+    """Compare pretrained models in float32 and float16. Downloads 700 MB."""
+    _test(session, "pretrained", "pretrained")
+
+
+@nox.session(default=False)
 def bench(session):
     """Measure speed and memory beside the peers. Run it on an idle machine."""
-    _install(session, "jax", "torch", "paddle")
+    _install(session, "jax", "torch", "paddle", "ecosystem")
     _install_project(session)
-    for name in session.posargs or ["measure", "jit"]:
+    for name in session.posargs or ["measure", "jit", "cli"]:
         session.run("python", f"benchmarks/{name}.py")

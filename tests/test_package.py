@@ -21,11 +21,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_names():
-    assert sorted(ac.__all__) == [
-        *("Adapter", "NonFiniteError", "Record", "Stats", "__version__", "all_finite", "check"),
-        *("configure", "dump", "flush", "has_inf", "has_nan", "load", "options", "probe"),
-        *("read_log", "stats", "step"),
-    ]
+    assert sorted(ac.__all__) == sorted(
+        [
+            *("Adapter", "NonFiniteError", "Record", "Stats", "__version__", "all_finite", "check"),
+            *("configure", "dump", "flush", "has_inf", "has_nan", "load", "options", "probe"),
+            *("read_log", "stats", "step"),
+            *("Comparison", "Fit", "compare", "fits"),
+        ]
+    )
     assert ac.__version__ == importlib.metadata.version("arraycheck")
 
 

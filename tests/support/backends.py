@@ -13,6 +13,9 @@ MODULES = {
     "dask": ["dask.array", "distributed"],
     "cupy": ["cupy"],
     "ecosystem": ["scipy.sparse", "pandas", "pyarrow", "xarray", "h5py", "safetensors"],
+    "zarr": ["zarr", "tensorstore"],
+    "browser": ["playwright.sync_api"],
+    "pretrained": ["transformers", "torch"],
     "flax": ["flax", "optax"],
     "paddle": ["paddle"],
     "tensorflow": ["tensorflow"],
@@ -29,7 +32,7 @@ PROGRAMS = {
 # These put a stand-in runtime underneath CuPy for the whole process, so they run on their own.
 EMULATED = {"cuda", "cuda:huge"}
 ALL = [*MODULES, *PROGRAMS]
-OPT_IN = {"neon", "paddle", "tensorflow", *EMULATED}
+OPT_IN = {"browser", "pretrained", "neon", "paddle", "tensorflow", *EMULATED}
 LIBRARY_OF = {"gpu:cupy": "cupy", "gpu:torch": "torch", "gpu:jax": "jax", "cuda:huge": "cuda"}
 
 _HAS_GPU = {

@@ -12,24 +12,35 @@ import numpy as np
 from ..kernels.host import HostArray
 
 Pairs = tuple[HostArray, HostArray]  # positions in each sequence, both increasing
-_Region = tuple[int, int, int, int]  # a start and a stop in each sequence
+# A region is a start and a stop in each sequence, as a row of an array.
 
-_CONTEXT = 4  # tokens that must agree for the sequences to be in step again
+_CONTEXTS = (4, 2, 1)  # how many tokens must agree for the sequences to be in step again
+# A rounding's width, as a part of the tolerance, and its offset; and the contexts to try. The
+# surest matches come first, and each offset catches what fell across an edge of the one before.
+_ROUNDINGS = [
+    (1.0, 0.0, _CONTEXTS[:1]),
+    (0.1, 0.0, _CONTEXTS),
+    (0.1, 0.5, _CONTEXTS[-1:]),
+    (1.0, 0.25, _CONTEXTS[1:]),
+    (1.0, 0.75, _CONTEXTS[-1:]),
+]
 _ANCHOR = 3  # consecutive pairs whose values agree, and so are surely right
 _WORTH = 4  # pairs that must come to agree for each one that is given up
 
 
 def align(
-    keys: Pairs, marks: Callable[[], Pairs], agree: Callable[[HostArray, HostArray], HostArray]
+    keys: Pairs,
+    marks: Callable[[float, float], Pairs],
+    agree: Callable[[HostArray, HostArray], HostArray],
 ) -> Pairs:
     """Pair items of equal key.
 
     Where keys repeat, they do not tell which item is the missing one, and the values decide:
-    `marks` gives tokens of key and rounded value, and `agree` compares pairs. Values never undo a
-    pairing that leaves nothing out, since a real difference could hide as a shift.
+    `marks` gives tokens of key and value, rounded as `_ROUNDINGS` says, and `agree` compares pairs.
+    Values never undo a pairing that leaves nothing out: a real difference could hide as a shift.
     """
     sizes = len(keys[0]), len(keys[1])
-    a, b = _fill(keys, _NONE, [(0, sizes[0], 0, sizes[1])])
+    a, b = _fill(keys, _NONE, np.array([[0, sizes[0], 0, sizes[1]]]))
     if len(a) == sizes[0] == sizes[1] or not len(a):
         return a, b
     good = agree(a, b)
@@ -50,8 +61,10 @@ def align(
     if not doubtful.any():
         return a, b
 
-    by_value = _fill(marks(), _NONE, regions[doubtful].tolist())
-    new_a, new_b = _fill(keys, by_value, regions[doubtful].tolist())
+    by_value = _NONE
+    for width, offset, contexts in _ROUNDINGS:
+        by_value = _fill(marks(width, offset), by_value, regions[doubtful], contexts)
+    new_a, new_b = _fill(keys, by_value, regions[doubtful])
     new_region_of = np.searchsorted(regions[:, 0], new_a, side="right") - 1
     lost = paired - np.bincount(new_region_of, minlength=len(regions))
     gained = np.bincount(new_region_of, agree(new_a, new_b), len(regions)) - agreeing
@@ -82,15 +95,16 @@ def _gaps(pairs: Pairs, sizes: tuple[int, int]) -> HostArray:
     return np.stack([edge[held] for edge in edges], axis=1)
 
 
-def _fill(tokens: Pairs, pairs: Pairs, regions: list[_Region]) -> Pairs:
+def _fill(
+    tokens: Pairs, pairs: Pairs, regions: HostArray, contexts: tuple[int, ...] = _CONTEXTS
+) -> Pairs:
     """Add to `pairs`, which lie within `regions`, what else can be paired there."""
     sizes = len(tokens[0]), len(tokens[1])
-    bounds = np.array(regions)
     # What the other side has nowhere cannot be paired, and would only break up the context.
     kept = [np.flatnonzero(np.isin(mine, theirs)) for mine, theirs in (tokens, tokens[::-1])]
     a, b = tokens[0][kept[0]], tokens[1][kept[1]]
-    for context in (_CONTEXT, 2, 1):
-        gaps = _clipped(_gaps(pairs, sizes), bounds)
+    for context in contexts:
+        gaps = _clipped(_gaps(pairs, sizes), regions)
         gaps = np.hstack(
             [np.searchsorted(kept[0], gaps[:, :2]), np.searchsorted(kept[1], gaps[:, 2:])]
         )

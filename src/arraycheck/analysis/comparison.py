@@ -51,6 +51,7 @@ class Table(abc.ABC):
     has_b: HostArray
     kinds: HostArray  # unpaired rows of one kind are listed as one
     both_nan: HostArray  # the rows that agree, but in holding NaN
+    both_inf: int  # how many agree in holding Inf, as a mask does
     notes: list[str]  # what was passed over
     failures: list[str]  # what ought to have been compared, and could not be
 

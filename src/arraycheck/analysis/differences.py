@@ -74,7 +74,7 @@ class _Scan:
 
         if x.dtype == y.dtype and self._scale == 1 and x.tobytes() == y.tobytes():
             return
-        wide = np.longdouble if max(x.itemsize, y.itemsize) > 8 else np.float64
+        wide: Any = np.longdouble if max(x.itemsize, y.itemsize) > 8 else np.float64
         u, v = x.astype(wide), y.astype(wide)
         apart = np.abs(u - v / self._scale)
         if x.dtype.kind in "iu" and y.dtype.kind in "iu":  # float64 cannot tell large ones apart
@@ -102,8 +102,8 @@ class _Scan:
         at = relative.argmax()
         if relative[at] > self.difference:
             part = np.abs(u[at] - v[at] / self._scale).argmax()
-            values = (z[at, part].item() for z in (x, y))
-            self.difference, self.worst = float(relative[at]), (place(at), *values)
+            self.difference = float(relative[at])
+            self.worst = place(at), x[at, part].item(), y[at, part].item()
 
     def median_magnitude(self) -> float:
         """Return that of the elements that differ, rounded down to a power of two."""

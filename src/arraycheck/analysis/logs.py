@@ -99,8 +99,8 @@ class Log:
                     if words[0] == words[-1] and words.count(words[0]) == len(words):
                         store += array.array(store.typecode, [read(words[0])]) * len(words)
                     else:
-                        plain = field.name in REALS and None not in words
-                        store.fromlist(list(map(float if plain else read, words)))
+                        convert: Any = float if field.name in REALS and None not in words else read
+                        store.fromlist(list(map(convert, words)))
                 ranks.fromlist([prefixed.get(position, 0) for position in range(len(lines))])
                 files.fromlist([number] * len(lines))
         named = zip(FIELDS, stores, strict=True)
@@ -130,7 +130,7 @@ class Log:
         columns: Columns = {}
         absent = rows < 0
         for name in names:
-            column = self[name][rows]
+            column: Any = self[name][rows]
             if name in REALS:
                 missing = absent | (name == "norm" and np.isnan(column) & ~self.is_ours[rows])
             elif name in COUNTS:
@@ -143,7 +143,8 @@ class Log:
                 column = np.where(missing, 0, column)
                 small = np.abs(column).max(initial=0) < 2**63
                 column = column.astype(np.int64) if small else np.frompyfunc(int, 1, 1)(column)
-            columns[name] = (np.where(missing, None, column) if missing.any() else column).tolist()  # type: ignore[call-overload]
+            column = np.where(missing, np.array(None), column) if missing.any() else column
+            columns[name] = column.tolist()
         return columns
 
     def records(self, rows: HostArray) -> list[Record | None]:
@@ -165,7 +166,7 @@ def _compact(store: "array.array[Any]") -> HostArray:
 
 
 def numbered(*columns: HostArray) -> HostArray:
-    """Number the distinct rows that some columns make, from 0. NaN is a value like any other."""
+    """Return a number, from 0, for each distinct row that the columns make. NaN equals NaN."""
     numbers, count = np.zeros(len(columns[0]), np.int64), 1
     for column in columns:
         if not len(column) or (column == column[0]).all():

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 _Array = np.ndarray[Any, Any]
+finfo: Any = ml_dtypes.finfo
 _TINIEST = Fraction(1, 2**1074)
 _HUGE = Fraction(sys.float_info.max)
 
@@ -43,7 +44,7 @@ def expected(x: _Array) -> dict[str, Any]:
     else:
         with np.errstate(all="ignore"):
             wide = parts.astype(np.longdouble if parts.itemsize > 8 else np.float64)
-        min_normal = wide.dtype.type(ml_dtypes.finfo(parts.dtype).smallest_normal)
+        min_normal = wide.dtype.type(finfo(parts.dtype).smallest_normal)
         subnormal = (wide != 0) & (np.abs(wide) < min_normal)
 
     nan = np.isnan(wide).any(axis=1)

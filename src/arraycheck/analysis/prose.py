@@ -55,6 +55,8 @@ def comparison_totals(table: Table) -> str:
     for side, has in (("a", table.has_a), ("b", table.has_b)):
         if alone := int((has & ~paired).sum()):
             parts.append(f"{alone:,} only in {side}")
+    if table.both_inf:
+        parts.append(f"{table.both_inf:,} with Inf in both")
     text = ", ".join(parts)
     tally = np.bincount(table.codes, minlength=len(FINDINGS)).tolist()
     kinds = [f"{n:,} {kind}" for kind, n in zip(FINDINGS, tally, strict=True) if kind and n]

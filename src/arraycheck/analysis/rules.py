@@ -25,7 +25,7 @@ def is_mask(a: Any, b: Any) -> Any:
 
     def at_a_limit(x: Any) -> Any:
         magnitude = np.abs(x)
-        near = [(magnitude >= 0.99 * top) & (magnitude <= 1.01 * top) for top in _LARGEST]
+        near = [(magnitude >= 0.998 * top) & (magnitude <= 1.002 * top) for top in _LARGEST]
         return np.logical_or.reduce(near) & np.isfinite(x)
 
     return at_a_limit(a) & at_a_limit(b) & (np.sign(a) == np.sign(b))

@@ -56,6 +56,9 @@ class RunTable(Table):
         self.codes[~paired & (bad_a | bad_b) & ~(bad_a & bad_b)[latest]] = 1
         self.both_nan = bad_a & bad_b & (self.logs[0]["num_nan"][in_a] > 0) & (self.codes == 0)
 
+        has_inf = self.logs[0]["num_inf"][in_a] > 0
+        self.both_inf = int((has_inf & paired & (self.codes == 0)).sum())
+
         self.notes = [warning for log in self.logs for warning in log.problems.warnings]
         if loss_scale != 1 and not judge.any_scaled(in_b[paired]):
             self.notes.append(f"no paired record of {b} is a gradient, so the loss scale is unused")
@@ -127,12 +130,12 @@ def _rows(logs: tuple[Log, Log], judge: Judge) -> Pairs:
 
 
 def _streams(logs: tuple[Log, Log]) -> Iterator[Pairs]:
-    """Yield the records of each rank and device, with those that answer to them in the other log."""
+    """Yield the records of each rank and device, with their counterparts in the other log."""
     ranks = [
         {log.launcher_rank[rows[0]]: rows for rows in groups(log.launcher_rank)} for log in logs
     ]
     if len(ranks[0]) == len(ranks[1]) == 1:
-        ranks = [{0: rows for rows in by_rank.values()} for by_rank in ranks]
+        ranks = [{0: next(iter(by_rank.values()))} for by_rank in ranks]
     for rank in sorted({*ranks[0], *ranks[1]}):
         records = [by_rank.get(rank, np.zeros(0, np.int64)) for by_rank in ranks]
         a, b = (
@@ -160,9 +163,9 @@ def _pair(
     main = [np.flatnonzero(~cast[rows]) for cast, rows in zip(casts, stream, strict=True)]
     main_a, main_b = a[main[0]], b[main[1]]
 
-    def marks() -> Pairs:
-        rounded = judge.rounded(main_a, main_b)
-        both = numbered(np.concatenate([keys[0][main_a], keys[1][main_b]]), *rounded)
+    def marks(width: float, offset: float) -> Pairs:
+        rounded = judge.rounded(main_a, main_b, width, offset)
+        both = np.concatenate([keys[0][main_a], keys[1][main_b]]) << 32 | rounded
         return both[: len(main_a)], both[len(main_a) :]
 
     i, j = align(
@@ -203,7 +206,7 @@ def _counterparts(kinds: HostArray, positions: list[HostArray]) -> Pairs:
 
 
 def _in_order(stream: Pairs, paired: Pairs) -> Pairs:
-    """Make rows in the order of the first run, each record of the second alone after its forerunner."""
+    """Make rows in the first run's order. A record of the second alone follows its forerunner."""
     a, b = stream
     partner = np.full(len(a), -1)
     partner[paired[0]] = b[paired[1]]

@@ -153,7 +153,7 @@ def partial_of(tensor: Stored, block: host.HostArray, index: Index) -> Partial:
 
 def stats_of(name: str, tensor: Stored, partials: list[Partial]) -> Stats:
     """Join the results of a tensor's blocks."""
-    description = Description(None, "cpu", tensor.dtype.name, tensor.shape)
+    description = Description(tensor.backend, tensor.device, tensor.dtype.name, tensor.shape)
     return Stats(name or None, description, merge(partials))
 
 
@@ -187,7 +187,7 @@ def _read_stored(
             yield Unread(tensor.name, failure, is_failure=True)
             continue
         cast = _cast_for(tensor.dtype, request)
-        yield stats_of(tensor.name, tensor, [partial]), cast and cast.fit(tallies)
+        yield stats_of(tensor.name, tensor, [partial]), None if cast is None else cast.fit(tallies)
 
 
 def _readings(

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ..adapters.devices import Device
@@ -68,7 +67,7 @@ def _arrays(name: str) -> Iterator[tuple[str, HostArray]]:
         info = np.iinfo(dtype)
         yield "random values", rng.choice(np.array([info.min, info.max, -7, 0, 3], dtype), shape)
         return
-    limits = ml_dtypes.finfo(dtype)
+    limits = oracle.finfo(dtype)
     edges = [limits.max, limits.smallest_normal, limits.smallest_subnormal, 0.0, np.inf, np.nan]
     with np.errstate(all="ignore"):
         specials = np.array([sign * float(edge) for edge in edges for sign in (1, -1)]).astype(

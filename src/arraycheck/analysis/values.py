@@ -15,7 +15,9 @@ from ..kernels.host import HostArray
 def stored_leaf(name: str, leaf: Any) -> Stored:
     """Give every element of an array of any library."""
     dtype, shape, fetch = tensor_of(leaf)
-    return Stored(name, dtype, shape, fetch, CHUNKED_BLOCK_BYTES // dtype.itemsize)
+    backend, device, *_ = registry.open_array(leaf).description
+    block = CHUNKED_BLOCK_BYTES // dtype.itemsize
+    return Stored(name, dtype, shape, fetch, block, backend=backend, device=device)
 
 
 def stored_values(name: str, leaf: Any) -> Stored:

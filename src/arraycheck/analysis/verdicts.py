@@ -71,16 +71,21 @@ class Judge:
         codes, differences, tolerances = map(np.concatenate, zip(*batches, strict=True))
         return codes, differences, tolerances
 
-    def rounded(self, in_a: HostArray, in_b: HostArray) -> list[HostArray]:
-        """Return the extremes of these records of both logs, rounded to what they can agree in."""
+    def rounded(self, in_a: HostArray, in_b: HostArray, width: float, offset: float) -> HostArray:
+        """Hash these records' extremes into 32 bits, rounded to `width` times the tolerance."""
         a, b = self._logs
         epsilon = max(self._epsilon[0][in_a].max(), self._epsilon[1][in_b].max())
-        grain = min(max(float(epsilon) ** rules.LOG_DIGITS, 1e-3), 0.1)
+        grain = width * min(max(float(epsilon) ** rules.LOG_DIGITS, 1e-3), 0.1)
         scale = np.where(self._gradient[in_b], self._loss_scale, 1.0)
         low, high = (np.concatenate([a[f][in_a], b[f][in_b] / scale]) for f in ("min", "max"))
         with np.errstate(all="ignore"):
             magnitude = np.maximum(np.abs(low), np.abs(high))
-            return [np.round(np.log(magnitude) / grain), np.round((low + high) / magnitude / grain)]
+            level, skew = (
+                np.nan_to_num(np.round(x / grain + offset), posinf=0, neginf=0).astype(np.int64)
+                for x in (np.log(magnitude), (low + high) / magnitude)
+            )
+        hashed: HostArray = (level * 40_009 + skew) & 0xFFFFFFFF
+        return hashed
 
     def _side(self, which: int, rows: HostArray) -> _Side:
         log = self._logs[which]

@@ -68,7 +68,7 @@ def write_csv(path: Path, rows: Iterable[Columns]) -> None:
     with text_file(path, "utf-8-sig") as file:  # without the mark, Excel does not read UTF-8
         writer = csv.writer(file)
         for number, columns in enumerate(rows):
-            flat = {}
+            flat: Columns = {}
             for name, column in columns.items():
                 inner = column if isinstance(column, dict) else {"": column}
                 flat |= {f"{name}.{key}".rstrip("."): values for key, values in inner.items()}

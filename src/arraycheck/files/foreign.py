@@ -157,4 +157,4 @@ def _zarr_array(
 
 def _zarr_block(array: Any, stored: np.dtype[Any], index: tuple[slice, ...]) -> Any:
     block = array[index].read().result()
-    return block if block.ndim == len(index) else block.view(stored)[..., 0]
+    return block if block.ndim == len(index) else np.ascontiguousarray(block).view(stored)[..., 0]

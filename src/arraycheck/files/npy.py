@@ -82,9 +82,9 @@ def read_header(file: IO[bytes], size: int) -> Header:
 
 
 def _parse_header(file: IO[bytes]) -> Header:
-    major, _ = npy.read_magic(file)
-    if major not in (1, 2, 3):
-        msg = f"version {major} is not known"
+    major, minor = npy.read_magic(file)
+    if major not in (1, 2, 3) or minor:
+        msg = f"version {major}.{minor} is not known"
         raise ValueError(msg)
     prefix = file.read(2 if major == 1 else 4)
     length = int.from_bytes(prefix, "little")

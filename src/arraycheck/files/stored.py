@@ -37,6 +37,8 @@ class Stored(NamedTuple):
     order: tuple[int, ...] | None = None  # its axes, slowest first, if it lies in one piece
     chunk: tuple[int, ...] | None = None  # the shape of the pieces that it is stored in
     shared: bool = False  # whether several threads may fetch at once
+    backend: str | None = None  # these two as in `Stats`
+    device: str | None = "cpu"
 
     def tiles(self, block: int | None = None) -> Iterator[Index]:
         """Yield indices that cover it, in the order and the pieces that are quickest to fetch."""
@@ -157,7 +159,7 @@ def sliced(
         block = np.asarray(fetch(index[: len(shape)]))
         for key in path:
             block = block[key]
-        return block[(..., *index[len(shape) :])]
+        return block[(slice(None),) * len(shape) + index[len(shape) :]] if index else block
 
     for field in _fields(stored):
         path = join(name, ".".join(field.path))
