@@ -132,7 +132,7 @@ class Log:
         for name in names:
             column: Any = self[name][rows]
             if name in REALS:
-                missing = absent | (name == "norm" and np.isnan(column) & ~self.is_ours[rows])
+                missing = absent | (name == "norm" and np.isnan(column))
             elif name in COUNTS:
                 missing = absent | np.isnan(column)
             else:

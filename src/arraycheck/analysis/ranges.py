@@ -13,7 +13,7 @@ from .summary import Summary
 
 PER_OCTAVE = 16  # magnitudes are sent as whole numbers: log2 in these units
 _MAX_BUCKETS = 200
-_POINTS_PER_TENSOR = 100  # of the steps' chart, when there are as many tensors as may be
+_POINTS_PER_TENSOR = 40  # of the steps' chart, when there are as many tensors as may be
 
 
 class Magnitudes(NamedTuple):

@@ -38,7 +38,7 @@ def is_gradient(name: str | None) -> bool:
 
 def percent(fraction: float) -> str:
     """Write a relative difference."""
-    return f"{100 * fraction:.3g}%" if 1e-4 <= fraction < 10 else f"{fraction:.2g}"
+    return f"{100 * fraction:.3g}%" if 1e-6 <= fraction < 10 else f"{fraction:.2g}"
 
 
 def excess(difference: float, tolerance: float, *, given: bool) -> str:

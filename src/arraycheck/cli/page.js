@@ -87,15 +87,17 @@ function chart(svg, height, items, label) {
   for (let i = 0; i < items.length; i += every) text(x(i), bottom + 38, label(i), "middle");
 
   const runs = data.sides.length;
-  const thickness = Math.min(Math.max((0.8 * slot) / runs, 0.7), 14);
+  // Where two bars do not fit side by side, the second run is a dash at its peak.
+  const apart = slot >= 5;
+  const thickness = apart ? Math.min((0.8 * slot) / runs, 14) : Math.max(slot, 1);
   const r = Math.min(Math.max(thickness / 2, 2.5), 5);
   for (let run = 0; run < runs; run++) {
     let [bars, alarms, zeros] = ["", "", ""];
     items.forEach((item, i) => {
       const { peak, typical, bad } = item[run];
-      const at = (x(i) + (run - (runs - 1) / 2) * thickness).toFixed(1);
+      const at = (x(i) + (run - (runs - 1) / 2) * thickness * apart).toFixed(1);
       if (level(peak) !== null) {
-        const end = Math.max(y(level(typical) ?? level(peak)), y(level(peak)) + 2);
+        const end = Math.max(y((apart || !run ? level(typical) : null) ?? level(peak)), y(level(peak)) + 2);
         bars += `M${at} ${y(level(peak)).toFixed(1)}V${end.toFixed(1)}`;
       }
       if (bad) alarms += `M${at} ${top - 12 - r}l${r} ${2 * r}h${-2 * r}z`;
@@ -128,8 +130,9 @@ function point(row) {
     .map(([name, cells]) => `${name} ${cells[row]}`);
   const readout = byId("readout");
   readout.replaceChildren();
-  add(readout, "b", {}, `${describe(row)} `);
-  add(readout, "span", {}, data.reasons[row] || data.findings[row]);
+  const remark = data.reasons[row] || data.findings[row];
+  add(readout, "b", {}, describe(row));
+  add(readout, "span", {}, remark && `: ${remark}`);
   add(readout, "br");
   add(readout, "span", { class: "quiet" }, figures.join(", "));
 }

@@ -23,7 +23,7 @@ from ..core.dtypes import DTYPES
 from ..kernels.host import HostArray
 
 MAX_BYTES = 4_500_000
-MAX_TENSORS = 3000
+MAX_TENSORS = 8000
 _MAX_TEXT = 300
 _MAX_NOTES = 50
 _LIMITS = ("float16", "float8_e4m3fn", "float8_e5m2")

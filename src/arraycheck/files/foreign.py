@@ -1,5 +1,6 @@
 """The formats that another library reads: PyTorch checkpoints, HDF5 and Zarr."""
 
+import base64
 import contextlib
 import functools
 import importlib
@@ -141,20 +142,21 @@ def _zarr_array(
         ):
             yield Unread(path, f"it holds no numbers (dtype {kind})")
             continue
-        spec = {
+        spec: dict[str, Any] = {
             "driver": "zarr3" if version3 else "zarr",
             "kvstore": {"driver": "file", "path": f"{folder.resolve()}/"},
             **({"field": field} if field else {}),
         }
-        array = tensorstore.open(spec, open=True, read=True).result()
-        stored, shape = array.dtype.numpy_dtype, array.shape
+        as_bytes = re.fullmatch(r"[<|]V([1248])", kind) if not field else None
+        if as_bytes:  # TensorStore cannot hand these to NumPy, so they are read as integers
+            fill = int.from_bytes(base64.b64decode(metadata.get("fill_value") or ""), "little")
+            spec["metadata"] = metadata | {"dtype": f"<u{as_bytes[1]}", "fill_value": fill}
+        array = tensorstore.open(spec, open=True, assume_metadata=bool(as_bytes)).result()
+        stored = np.dtype(kind) if as_bytes else array.dtype.numpy_dtype
         chunk = array.chunk_layout.read_chunk.shape
-        if kind[1:2] == "V":  # TensorStore gives untyped elements as a last axis of bytes
-            stored, shape, chunk = np.dtype(kind), shape[:-1], chunk[:-1]
-        fetch = functools.partial(_zarr_block, array, stored)
-        yield from sliced(path, stored, shape, fetch, chunk=chunk, untyped=untyped)
+        fetch = functools.partial(_zarr_block, array)
+        yield from sliced(path, stored, array.shape, fetch, chunk=chunk, untyped=untyped)
 
 
-def _zarr_block(array: Any, stored: np.dtype[Any], index: tuple[slice, ...]) -> Any:
-    block = array[index].read().result()
-    return block if block.ndim == len(index) else np.ascontiguousarray(block).view(stored)[..., 0]
+def _zarr_block(array: Any, index: tuple[slice, ...]) -> Any:
+    return array[index].read().result()
