@@ -216,7 +216,7 @@ def browser(session):
 
 @nox.session(default=False)
 def pretrained(session):
-    """Compare pretrained models in float32 and float16. Downloads 700 MB."""
+    """Compare distilgpt2 in float32 and in float16. Downloads 350 MB."""
     _test(session, "pretrained", "pretrained")
 
 

@@ -74,6 +74,7 @@ BAD = {
     "flipped.npz": (FLIPPED, "Bad CRC"),
     "huge.npz": (zipped(HUGE), "truncated"),
     "long.npz": (zipped(LONG_HEADER), "the limit is 131,072"),
+    "other.npz": (NPZ.replace(b"a.npy", b"a.txt"), "no .npy file in it"),
     "lzma.npz": (zipped(NPY, zipfile.ZIP_LZMA), "not compressed as NumPy does it"),
     "object.npz": (saved(np.savez, a=np.array([{}])), "nothing is ever unpickled"),
     "m.safetensors.index.json": (b'{"weight_map": {"a": "../x"}}', "no file of its directory"),

@@ -95,6 +95,12 @@ def test_a_wide_operation_inherits_the_error_of_a_narrow_one(compare):
     assert found(compare(a, b)) == [(0, "drift")]
 
 
+def test_paddles_float32_mean_is_not_held_against_it(compare):
+    for size, finding in [(10**8, []), (100, [(0, "drift")])]:
+        right = line(size=size, paddle=True)
+        assert found(compare([right], [right.replace("mean=1.0", "mean=0.2")])) == finding
+
+
 def test_nan_in_both_runs_is_no_parting_and_is_not_sound(compare):
     comparison = compare([line(), line("log", nan=2)], [line(), line("log", nan=2)])
     assert (comparison.first, comparison.ok) == (None, False)
@@ -136,6 +142,18 @@ def test_pairing_with_no_names_or_steps(compare, kinds, seed):
         float(x.split("max=")[1][:12]) for x in a
     ]
     assert sum(row.b is not None for row in comparison.rows) == len(b)
+
+
+def test_a_long_drift_does_not_spoil_the_pairing_before_it(compare):
+    rng, a, b = random.Random(0), [], []
+    for i in range(6000):
+        op, peak = ("scale", "sum", "scale")[i % 3], rng.lognormvariate(0, 2)
+        a.append(line(op, peak, paddle=True))
+        if rng.random() > 0.1 or 490 < i < 510:
+            b.append(
+                line(op, peak * (1 if i < 500 else rng.uniform(1.1, 2)), dtype="fp16", paddle=True)
+            )
+    assert compare(a, b).first.index == 500
 
 
 def test_a_real_difference_does_not_pass_for_a_shift(compare):

@@ -5,44 +5,53 @@ the nearest place where a few tokens agree again, which costs no more than the d
 """
 
 import array
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable
 
 import numpy as np
 
 from ..kernels.host import HostArray
 
 Pairs = tuple[HostArray, HostArray]  # positions in each sequence, both increasing
+Marks = Callable[[float, float], Pairs]
+Agree = Callable[[HostArray, HostArray], HostArray]
 # A region is a start and a stop in each sequence, as a row of an array.
 
 _CONTEXTS = (4, 2, 1)  # how many tokens must agree for the sequences to be in step again
 # A rounding's width, as a part of the tolerance, and its offset; and the contexts to try. The
 # surest matches come first, and each offset catches what fell across an edge of the one before.
-_ROUNDINGS = [
-    (1.0, 0.0, _CONTEXTS[:1]),
-    (0.1, 0.0, _CONTEXTS),
-    (0.1, 0.5, _CONTEXTS[-1:]),
-    (1.0, 0.25, _CONTEXTS[1:]),
-    (1.0, 0.75, _CONTEXTS[-1:]),
+# The first stage only cuts a long region up, so that where the runs have truly parted, chance
+# matches cannot spoil the rest.
+_Rounding = tuple[float, float, tuple[int, ...]]
+_STAGES: list[list[_Rounding]] = [
+    [(1.0, 0.0, (6,))],
+    [(0.1, 0.0, _CONTEXTS), (0.1, 0.5, (1,)), (1.0, 0.25, (2, 1)), (1.0, 0.75, (1,))],
 ]
+_REACH = 2048  # how far to look for equal values; any further, and they are equal by chance
 _ANCHOR = 3  # consecutive pairs whose values agree, and so are surely right
 _WORTH = 4  # pairs that must come to agree for each one that is given up
 
 
-def align(
-    keys: Pairs,
-    marks: Callable[[float, float], Pairs],
-    agree: Callable[[HostArray, HostArray], HostArray],
-) -> Pairs:
+def align(keys: Pairs, marks: Marks, agree: Agree) -> Pairs:
     """Pair items of equal key.
 
     Where keys repeat, they do not tell which item is the missing one, and the values decide:
-    `marks` gives tokens of key and value, rounded as `_ROUNDINGS` says, and `agree` compares pairs.
+    `marks` gives tokens of key and value, rounded as `_STAGES` say, and `agree` compares pairs.
     Values never undo a pairing that leaves nothing out: a real difference could hide as a shift.
     """
     sizes = len(keys[0]), len(keys[1])
     a, b = _fill(keys, _NONE, np.array([[0, sizes[0], 0, sizes[1]]]))
-    if len(a) == sizes[0] == sizes[1] or not len(a):
-        return a, b
+    if len(a) and not len(a) == sizes[0] == sizes[1]:
+        for roundings in _STAGES:
+            a, b = _mended((a, b), keys, roundings, marks, agree)
+    return a, b
+
+
+def _mended(
+    pairs: Pairs, keys: Pairs, roundings: list[_Rounding], marks: Marks, agree: Agree
+) -> Pairs:
+    """Pair the doubtful regions again by their values, and keep that where it is much better."""
+    (a, b), sizes = pairs, (len(keys[0]), len(keys[1]))
     good = agree(a, b)
     if good.all():
         return a, b
@@ -62,8 +71,8 @@ def align(
         return a, b
 
     by_value = _NONE
-    for width, offset, contexts in _ROUNDINGS:
-        by_value = _fill(marks(width, offset), by_value, regions[doubtful], contexts)
+    for width, offset, contexts in roundings:
+        by_value = _fill(marks(width, offset), by_value, regions[doubtful], contexts, _REACH)
     new_a, new_b = _fill(keys, by_value, regions[doubtful])
     new_region_of = np.searchsorted(regions[:, 0], new_a, side="right") - 1
     lost = paired - np.bincount(new_region_of, minlength=len(regions))
@@ -96,12 +105,21 @@ def _gaps(pairs: Pairs, sizes: tuple[int, int]) -> HostArray:
 
 
 def _fill(
-    tokens: Pairs, pairs: Pairs, regions: HostArray, contexts: tuple[int, ...] = _CONTEXTS
+    tokens: Pairs,
+    pairs: Pairs,
+    regions: HostArray,
+    contexts: tuple[int, ...] = _CONTEXTS,
+    reach: int = sys.maxsize,
 ) -> Pairs:
     """Add to `pairs`, which lie within `regions`, what else can be paired there."""
     sizes = len(tokens[0]), len(tokens[1])
     # What the other side has nowhere cannot be paired, and would only break up the context.
-    kept = [np.flatnonzero(np.isin(mine, theirs)) for mine, theirs in (tokens, tokens[::-1])]
+    kept = [_spread(regions[:, at], regions[:, at + 1] - regions[:, at]) for at in (0, 2)]
+    a, b = tokens[0][kept[0]], tokens[1][kept[1]]
+    kind = np.unique(np.concatenate([a, b]), return_inverse=True)[1]
+    shared = np.bincount(kind[: len(a)], minlength=len(kind)) > 0
+    shared &= np.bincount(kind[len(a) :], minlength=len(kind)) > 0
+    kept = [kept[0][shared[kind[: len(a)]]], kept[1][shared[kind[len(a) :]]]]
     a, b = tokens[0][kept[0]], tokens[1][kept[1]]
     for context in contexts:
         gaps = _clipped(_gaps(pairs, sizes), regions)
@@ -111,7 +129,7 @@ def _fill(
         gaps = gaps[(gaps[:, 0] < gaps[:, 1]) & (gaps[:, 2] < gaps[:, 3])]
         if not len(gaps):
             break
-        found = _walk(a, b, context, map(tuple, gaps))
+        found = _walk(a, b, context, gaps, reach)
         pairs = _joined(pairs, (kept[0][found[0]], kept[1][found[1]]))
     return pairs
 
@@ -138,12 +156,12 @@ def _hashed(tokens: HostArray, context: int) -> HostArray:
     return hashes
 
 
-def _walk(a: HostArray, b: HostArray, context: int, regions: Iterable[Iterable[int]]) -> Pairs:
+def _walk(a: HostArray, b: HostArray, context: int, regions: HostArray, reach: int) -> Pairs:
     x, y = a.data, b.data
     x_ahead, y_ahead = _hashed(a, context).data, _hashed(b, context).data
     runs = array.array("q")
     for region in regions:
-        i, i_stop, j, j_stop = map(int, region)
+        i, i_stop, j, j_stop = region.tolist()
         while i < i_stop and j < j_stop:
             start, stop, shift = i, min(i_stop, i + j_stop - j), j - i
             while i < stop and x[i] == y[i + shift]:
@@ -152,15 +170,20 @@ def _walk(a: HostArray, b: HostArray, context: int, regions: Iterable[Iterable[i
             runs.extend((start, start + shift, i - start))
             if i == stop:
                 break
-            skip = _nearest(x_ahead[i:i_stop], y_ahead[j:j_stop])
+            skip = _nearest(x_ahead[i:i_stop][:reach], y_ahead[j:j_stop][:reach])
             if skip is None:
                 break
             i, j = i + skip[0], j + skip[1]
             if x[i] != y[j]:  # the hashes collided
                 i, j = i + 1, j + 1
     starts_a, starts_b, lengths = np.frombuffer(runs, np.int64).reshape(-1, 3).T
-    within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    return np.repeat(starts_a, lengths) + within, np.repeat(starts_b, lengths) + within
+    return _spread(starts_a, lengths), _spread(starts_b, lengths)
+
+
+def _spread(starts: HostArray, lengths: HostArray) -> HostArray:
+    """Return every position of some runs."""
+    positions: HostArray = np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
+    return positions + np.arange(len(positions))
 
 
 def _nearest(x: memoryview, y: memoryview) -> tuple[int, int] | None:

@@ -13,7 +13,7 @@ import numpy as np
 from ..core.dtypes import DType
 from ..core.stats import Stats
 from ..kernels.host import HostArray
-from ..reporting.lines import NON_FINITE, Record
+from ..reporting.lines import NON_FINITE, TAG, Record
 
 UNDERFLOW, DRIFT, SHAPE = "underflow", "drift", "shape"
 FINDINGS = (None, NON_FINITE, UNDERFLOW, DRIFT, SHAPE)  # by their codes
@@ -211,4 +211,7 @@ def _is_log(path: Path, dtype: DType | None) -> bool:
     if path.is_dir():
         files = [file for file in path.glob(f"{PREFIX}*") if not file.is_dir()]
         return any(_is_log(file, None) for file in files)
-    return not (path.is_file() and (dtype or finding.holds_arrays(path)))  # a pipe is a log
+    if not path.is_file():  # a pipe
+        return True
+    with path.open("rb") as file:
+        return not finding.holds_arrays(path) and (not dtype or TAG.encode() in file.read(1 << 16))

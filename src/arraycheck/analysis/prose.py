@@ -19,7 +19,8 @@ def place(x: Any, source: Any) -> list[str]:
     """Write which tensor a row or a record is, and where the record `source` came from."""
     what = [x.op, x.name and f"tensor {x.name}", x.phase == "backward" and "backward"]
     when = [f"{key} {value}" for key in ("step", "rank") if (value := getattr(x, key)) is not None]
-    lines = [", ".join(filter(None, [*what, *when]))]
+    device = getattr(source, "device", None)
+    lines = [", ".join(filter(None, [*what, *when, device != "cpu" and device]))]
     if filename := getattr(source, "filename", None):
         lines.append(f"at {filename}:{source.lineno}")
     if dump := getattr(source, "dump", None):

@@ -80,7 +80,7 @@ class Scan(NamedTuple):
 
 
 def scan_file(
-    found: Found, request: Request, advance: Callable[[float], None] | None = None
+    found: Found, request: Request, advance: Callable[[float], None] = lambda _: None
 ) -> Scan:
     """Read a file, and never raise for what is in it. `advance` gets each fraction that is done."""
     file = str(found.path)
@@ -94,12 +94,11 @@ def scan_file(
                 scan.omissions.append(Omission(file, "", "it holds no tensors", False))
             stored = _read_stored([m for m in wanted if isinstance(m, Stored)], request, advance)
             for member in wanted:
-                if isinstance(member, Stored):
-                    outcome = next(stored)
+                if isinstance(member, Loaded):
+                    outcome = _read_loaded(member, request)
+                    advance(1 / len(wanted))
                 else:
-                    outcome = (
-                        _read_loaded(member, request) if isinstance(member, Loaded) else member
-                    )
+                    outcome = next(stored) if isinstance(member, Stored) else member
                 if isinstance(outcome, Unread):
                     scan.omissions.append(Omission(file, *outcome))
                 else:
@@ -168,7 +167,7 @@ def _read_tiles(tensor: Stored, tiles: list[Index], cast: "Cast | None") -> _Rea
 
 
 def _read_stored(
-    tensors: list[Stored], request: Request, advance: Callable[[float], None] | None
+    tensors: list[Stored], request: Request, advance: Callable[[float], None]
 ) -> Generator[_Outcome, None, None]:
     """Yield each tensor's outcome. The parts are merged in order, whichever thread was first."""
     total = sum(math.prod(tensor.shape) for tensor in tensors) or 1
@@ -181,8 +180,7 @@ def _read_stored(
                 continue
             partial = merge([partial, reading[0]])
             tallies += reading[1]
-            if advance is not None:
-                advance(reading[0].size / total)
+            advance(reading[0].size / total)
         if failure:
             yield Unread(tensor.name, failure, is_failure=True)
             continue

@@ -21,6 +21,7 @@ class _Side(NamedTuple):
     """Some records of one log."""
 
     figures: HostArray  # a row for each of _FIGURES; NaN where there is none
+    rounding: HostArray  # the relative error that the mean may have
     size: HostArray
     nan: HostArray
     inf: HostArray
@@ -93,14 +94,16 @@ class Judge:
         with np.errstate(all="ignore"):
             rms = log["norm"][rows] / np.sqrt(size - nan - inf)
         figures = np.stack([log["max"][rows], log["min"][rows], log["mean"][rows], rms])
-        # Paddle's extremes depend on where a NaN stands, and its float32 sum stalls at 2**24.
+        # Paddle's extremes depend on where a NaN stands, and it adds up its mean in float32.
         paddles = ~log.is_ours[rows]
         figures[:, paddles & (nan > 0)] = math.nan
-        figures[2, paddles & (size > 2**20)] = math.nan
+        rounding = np.where(paddles, size * 2.0**-24, 0.0)
         figures[~np.isfinite(figures)] = math.nan
         signed = log["num_posinf"][rows] - log["num_neginf"][rows]
         _, smallest, normal = self._limits[:, log["dtype"][rows]]
-        return _Side(figures, size, nan, inf, signed, log["num_zero"][rows], smallest, normal)
+        return _Side(
+            figures, rounding, size, nan, inf, signed, log["num_zero"][rows], smallest, normal
+        )
 
     def _verdict(self, in_a: HostArray, in_b: HostArray) -> _Verdict:
         a, b = self._side(0, in_a), self._side(1, in_b)
@@ -172,6 +175,7 @@ def _judged(
         peak = magnitudes.max(axis=0)
         # The extremes and the mean may be near zero by chance, so they count against the peak.
         apart = np.abs(x - y)
+        apart[2] = np.maximum(apart[2] - (a.rounding + b.rounding) * magnitudes[2], 0)
         relative = np.nan_to_num(apart / np.stack([peak, peak, peak, magnitudes[3]]))
         steps = np.maximum(a.smallest, b.smallest / scale)  # the spacing of subnormals
         beyond = np.where(apart > 2 * steps, relative, 0.0)

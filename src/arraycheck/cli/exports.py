@@ -25,19 +25,27 @@ def batches(positions: HostArray, columns: Callable[[HostArray], Columns]) -> It
     return (columns(positions[at : at + _BATCH]) for at in range(0, len(positions), _BATCH))
 
 
-def _each(encode: Callable[[Any], Any], column: list[Any]) -> list[Any]:
-    """Encode a column's values. Text repeats, and is encoded once."""
-    if set(map(type, column)) <= {str, tuple, type(None)}:
-        return list(map({value: encode(value) for value in set(column)}.__getitem__, column))
-    return list(map(encode, column))
+def _each(
+    encode: Callable[[Any], Any], encode_floats: Callable[[list[Any]], list[Any]], column: list[Any]
+) -> list[Any]:
+    """Encode a column: its floats in one call, or else each distinct value once."""
+    types = set(map(type, column)) - {type(None)}
+    if types == {float}:
+        return encode_floats(column)
+    if len(types) > 1:  # 1, 1.0 and True are one key
+        return list(map(encode, column))
+    return list(map({value: encode(value) for value in set(column)}.__getitem__, column))
 
 
 def _json(value: Any) -> str:
-    if type(value) is int:
-        return str(value)
-    if isinstance(value, (float, np.floating)):
-        return str(value) if math.isfinite(value) or np.isfinite(value) else "null"
-    return "null" if value is None else json.dumps(value)
+    if isinstance(value, (float, np.floating)):  # a longdouble keeps its digits
+        return str(value) if np.isfinite(value) else "null"
+    return str(value) if type(value) is int else json.dumps(value)
+
+
+def _json_floats(column: list[Any]) -> list[str]:
+    text = json.dumps(column)[1:-1].replace("-Infinity", "NaN").replace("Infinity", "NaN")
+    return text.replace("NaN", "null").split(", ")
 
 
 def json_lines(columns: Columns) -> list[str]:
@@ -48,7 +56,7 @@ def json_lines(columns: Columns) -> list[str]:
             objects = zip(json_lines(column), column["dtype"], strict=True)
             encoded.append([text if dtype else "null" for text, dtype in objects])
         else:
-            encoded.append(_each(_json, column))
+            encoded.append(_each(_json, _json_floats, column))
     template = "{" + ", ".join(f'"{name}": %s' for name in columns) + "}"
     return [template % row for row in zip(*encoded, strict=True)]
 
@@ -63,6 +71,10 @@ def _cell(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _float_cells(column: list[Any]) -> list[Any]:
+    return [value if value is not None and math.isfinite(value) else None for value in column]
+
+
 def write_csv(path: Path, rows: Iterable[Columns]) -> None:
     """Write rows, with a column ``a.min`` for the field ``min`` of the object ``a``."""
     with text_file(path, "utf-8-sig") as file:  # without the mark, Excel does not read UTF-8
@@ -74,7 +86,8 @@ def write_csv(path: Path, rows: Iterable[Columns]) -> None:
                 flat |= {f"{name}.{key}".rstrip("."): values for key, values in inner.items()}
             if not number:
                 writer.writerow(flat)
-            writer.writerows(zip(*(_each(_cell, column) for column in flat.values()), strict=True))
+            cells = [_each(_cell, _float_cells, column) for column in flat.values()]
+            writer.writerows(zip(*cells, strict=True))
 
 
 def refuse_overwriting(inputs: Iterable[Path], outputs: Iterable[Path | None]) -> None:

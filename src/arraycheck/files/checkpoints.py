@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from ..core.dtypes import DType
 from . import npy, raw, safetensors
-from .stored import Member, contiguous, fields_of, reader_of
+from .stored import Member, Unread, contiguous, fields_of, reader_of
 
 RAW_SUFFIXES = (".bin", ".raw")
 # What a file so named is expected to be, if it has no signature.
@@ -120,4 +120,8 @@ def _archive_members(
         raise ValueError(msg) from None
     if any(name.endswith("/data.pkl") for name in archive.namelist()):
         return foreign.pytorch_members(path, is_zip=True)
+    if archive.namelist() and not any(name.endswith(".npy") for name in archive.namelist()):
+        return [
+            Unread("", "a zip archive with no .npy file in it", path.suffix.lower() in SUFFIXES)
+        ]
     return list(npz.members(archive, file, size, dtype))

@@ -131,9 +131,7 @@ def fields_of(
     """Describe an array of any NumPy dtype: one tensor, or one for each field of a structure."""
     strides = c_strides(shape[::-1] if fortran_order else shape, stored.itemsize)
     strides = strides[::-1] if fortran_order else strides
-    for field in _fields(stored):
-        path = join(name, ".".join(field.path))
-        dtype = element_type(path, field.dtype, untyped)
+    for field, path, dtype in _named_fields(name, stored, untyped):
         if isinstance(dtype, Unread):
             yield dtype
             continue
@@ -161,9 +159,7 @@ def sliced(
             block = block[key]
         return block[(slice(None),) * len(shape) + index[len(shape) :]] if index else block
 
-    for field in _fields(stored):
-        path = join(name, ".".join(field.path))
-        dtype = element_type(path, field.dtype, untyped)
+    for field, path, dtype in _named_fields(name, stored, untyped):
         if isinstance(dtype, Unread):
             yield dtype
             continue
@@ -173,7 +169,7 @@ def sliced(
         yield Stored(path, dtype, shape + field.shape, fetch_it, block, chunk=whole)
 
 
-def element_type(name: str, stored: np.dtype[Any], untyped: DType | None) -> DType | Unread:
+def _element_type(name: str, stored: np.dtype[Any], untyped: DType | None) -> DType | Unread:
     """Name what a file's elements are, or say why they are not read."""
     if stored.kind == "V" and stored.isbuiltin != 2:
         if untyped is not None and untyped.itemsize == stored.itemsize:
@@ -194,6 +190,14 @@ class _Field(NamedTuple):
     offset: int = 0
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
+
+
+def _named_fields(
+    name: str, stored: np.dtype[Any], untyped: DType | None
+) -> Iterator[tuple[_Field, str, DType | Unread]]:
+    for field in _fields(stored):
+        path = join(name, ".".join(field.path))
+        yield field, path, _element_type(path, field.dtype, untyped)
 
 
 def _fields(stored: np.dtype[Any]) -> Iterator[_Field]:

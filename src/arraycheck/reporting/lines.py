@@ -149,7 +149,7 @@ class Field(NamedTuple):
 
 
 # An escaped word. Its bytes above 127 are not known to be UTF-8 until they have been decoded.
-_TEXT = r"[^,\s]*+"
+_TEXT = r"[^,]*+"
 _COUNT = r"[0-9]{1,200}+"
 _REAL = r"-?(?:[0-9]\.[0-9]++e[-+][0-9]{2,}+|nan|inf)"
 _INDEX = r"\(\)|[0-9]{1,200}+(?:[x:][0-9]{1,200}+)*+"

@@ -22,7 +22,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _RANK = re.compile(r"\[(?:rank ?|default|[0-9]{1,9},)([0-9]{1,9})\]", re.IGNORECASE).search
 _CUT_SHORT = "it was cut short"
 _NOTICE_TAIL = 1000  # characters
-_BATCH = 1024
+_BATCH = 256  # lines, whose words then stay in the cache
 
 
 def read_log(path: StrPath) -> list[Record]:
