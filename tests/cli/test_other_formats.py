@@ -35,15 +35,15 @@ def test_pytorch_checkpoints(tmp_path, torch, poisoned, as_zip):
     x = torch.tensor(poisoned)
     content = {
         "model": {"w": x.bfloat16(), "view": x.T.contiguous().T, "sparse": (x * 1000).to_sparse()},
-        "epoch": 3,
+        "eps": 1e-8,
         "kind": torch.float16,
     }
     torch.save(content, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=as_zip)
     status, rows = scanned(tmp_path, "--dtype", "uint8", "--fits", "float16")
-    assert (status, list(rows)) == (1, ["model.w", "model.view", "model.sparse", "epoch"])
+    assert (status, list(rows)) == (1, ["model.w", "model.view", "model.sparse", "eps"])
     for name in ("w", "view", "sparse"):
         assert_poisoned(rows[f"model.{name}"])
-    assert rows["model.w"]["dtype"] == "bfloat16"
+    assert (rows["model.w"]["dtype"], rows["eps"]["fit"]) == ("bfloat16", None)
     assert rows["model.sparse"]["fit"]["num_overflow"] == (x * 1000).half().isinf().sum()
     assert "tensor 'kind': torch.dtype is not an array" in arraycheck("scan", tmp_path).out
 
@@ -64,7 +64,7 @@ def test_a_module_against_its_checkpoints(tmp_path, torch):
     from safetensors.torch import save_file
 
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
-    torch.save(model.state_dict(), tmp_path / "x.pt")
+    torch.save({**model.state_dict(), "rng": 2**100}, tmp_path / "x.pt")
     save_file(model.half().state_dict(), tmp_path / "x.safetensors")
     assert arraycheck("compare", tmp_path / "x.pt", tmp_path / "x.safetensors").status == 0
     with torch.no_grad():

@@ -195,6 +195,8 @@ def test_one_unreadable_file_does_not_stop_the_rest(checkpoint):
 
 def test_nothing_to_check_is_never_sound(tmp_path):
     assert arraycheck("scan", tmp_path).status == 2
+    with pytest.raises(SystemExit, match="2"):
+        arraycheck("scan", "")
     ac.dump({}, tmp_path / "none.safetensors")
     np.save(tmp_path / "words.npy", ["a"])
     done = arraycheck("scan", tmp_path)

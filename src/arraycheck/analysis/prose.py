@@ -20,7 +20,7 @@ def place(x: Any, source: Any) -> list[str]:
     what = [x.op, x.name and f"tensor {x.name}", x.phase == "backward" and "backward"]
     when = [f"{key} {value}" for key in ("step", "rank") if (value := getattr(x, key)) is not None]
     device = getattr(source, "device", None)
-    lines = [", ".join(filter(None, [*what, *when, device != "cpu" and device]))]
+    lines = [", ".join(filter(None, [*what, *when, None if device == "cpu" else device]))]
     if filename := getattr(source, "filename", None):
         lines.append(f"at {filename}:{source.lineno}")
     if dump := getattr(source, "dump", None):

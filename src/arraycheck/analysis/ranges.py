@@ -68,10 +68,11 @@ def track_of_comparison(table: Table) -> Track:
     if not isinstance(table, RunTable):
         everything = np.arange(len(found))
         columns = table.columns(everything)
-        sides = [
-            _magnitudes(lambda name, side=side: np.array(columns[side][name], float), present)
-            for side, present in (("a", table.has_a), ("b", table.has_b))
-        ]
+        with np.errstate(over="ignore"):  # of a longdouble
+            sides = [
+                _magnitudes(lambda name, side=side: np.array(columns[side][name], float), present)
+                for side, present in (("a", table.has_a), ("b", table.has_b))
+            ]
         return Track(everything, np.full(len(found), math.nan), found, sides)
 
     a, b = table.logs

@@ -135,7 +135,7 @@ def _read_loaded(member: Loaded, request: Request) -> _Outcome:
     try:
         stats = measure(member.leaf, member.name or None, False)
         cast = _cast_for(DTYPES.get(stats.dtype or ""), request)
-        if cast is None:
+        if cast is None or not hasattr(member.leaf, "dtype"):  # a setting, such as eps, is not cast
             return stats, None
         from .values import stored_values
 

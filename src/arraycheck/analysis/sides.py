@@ -121,7 +121,8 @@ def _as_stored(member: Loaded) -> Stored | Unread:
     try:
         return unreadable(member) or stored_leaf(*member)
     except (TypeError, ValueError) as error:
-        return Unread(member.name, str(error), is_failure=True)
+        # A random generator's state has integers that no array holds.
+        return Unread(member.name, str(error), is_failure=not isinstance(member.leaf, int))
 
 
 def _part_of(found: Found, root: Path) -> str:

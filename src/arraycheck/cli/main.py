@@ -41,6 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return COULD_NOT_CHECK
 
 
+def _path(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would take for the current directory
+        msg = "the path is empty"
+        raise argparse.ArgumentTypeError(msg)
+    return Path(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="arraycheck",
@@ -65,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     scan.add_argument(
         "paths",
         nargs="+",
-        type=Path,
+        type=_path,
         metavar="PATH",
         help="a directory, or a safetensors, .npy, .npz, raw, PyTorch, HDF5 or Zarr file",
     )
@@ -79,8 +86,8 @@ def _parser() -> argparse.ArgumentParser:
         "--scheduler", metavar="ADDRESS", help="spread the files over this Dask cluster"
     )
 
-    compare.add_argument("a", type=Path, metavar="A", help="the reference: a log or a checkpoint")
-    compare.add_argument("b", type=Path, metavar="B", help="another of the same kind")
+    compare.add_argument("a", type=_path, metavar="A", help="the reference: a log or a checkpoint")
+    compare.add_argument("b", type=_path, metavar="B", help="another of the same kind")
     compare.add_argument(
         "--loss-scale",
         type=float,
@@ -91,12 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--rtol", type=float, help="the relative difference to accept (default: by the dtypes)"
     )
-    report.add_argument("run", type=Path, metavar="RUN", help="a log file or directory")
+    report.add_argument("run", type=_path, metavar="RUN", help="a log file or directory")
 
     for sub in (scan, compare):
         sub.add_argument("--dtype", help="the element type of raw files and of untyped arrays")
         sub.add_argument("--json", action="store_true", help="print a line of JSON for each row")
     for sub in (compare, report):
-        sub.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
-        sub.add_argument("--csv", type=Path, metavar="FILE", help="write every row as CSV")
+        sub.add_argument("--html", type=_path, metavar="FILE", help="write a self-contained page")
+        sub.add_argument("--csv", type=_path, metavar="FILE", help="write every row as CSV")
     return parser
