@@ -21,6 +21,10 @@ _LATER = {
     "load": ".files.api",
     "Record": ".reporting.lines",
     "read_log": ".reporting.logreader",
+    "Origin": ".tracing.origin",
+    "guard": ".tracing.guard",
+    "locate": ".tracing.locate",
+    "watch": ".tracing.watch",
 }
 if _typing.TYPE_CHECKING:
     from .analysis.comparison import Comparison, compare
@@ -28,6 +32,10 @@ if _typing.TYPE_CHECKING:
     from .files.api import dump, load
     from .reporting.lines import Record
     from .reporting.logreader import read_log
+    from .tracing.guard import guard
+    from .tracing.locate import locate
+    from .tracing.origin import Origin
+    from .tracing.watch import watch
 else:
 
     def __getattr__(name: str) -> object:
@@ -47,6 +55,7 @@ __all__ = [
     "Comparison",
     "Fit",
     "NonFiniteError",
+    "Origin",
     "Record",
     "Stats",
     "__version__",
@@ -57,14 +66,17 @@ __all__ = [
     "dump",
     "fits",
     "flush",
+    "guard",
     "has_inf",
     "has_nan",
     "load",
+    "locate",
     "options",
     "probe",
     "read_log",
     "stats",
     "step",
+    "watch",
 ]
 
 _jax_options.install()
