@@ -248,7 +248,9 @@ def test_a_loss_scale_bears_on_gradients(compare, paddle):
 
 def test_a_log_from_a_console_compares_as_the_clean_one(tmp_path):
     lines = (FP16 / "worker_cpu").read_text().splitlines()
-    text = "".join(f"epoch 1\r\n[rank0]: 12:00 \x1b[31m{line}\x1b[0m\r\n" for line in lines)
+    text = "".join(
+        f"epoch 1\r\n[rank0]: 12:00 \x1b[31m{line}\x1b(B\x1b[m\x1b[?25h\r\n" for line in lines
+    )
     (tmp_path / "out.txt").write_bytes(gzip.compress(text.encode("utf-16")))
     assert arraycheck("compare", FP32, tmp_path / "out.txt") == arraycheck("compare", FP32, FP16)
 

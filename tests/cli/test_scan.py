@@ -6,7 +6,9 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import types
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -289,7 +291,7 @@ def test_a_terminal_gets_colour_and_a_progress_bar(checkpoint):
 def test_a_closed_pipe_leaves_the_status_as_it_is(checkpoint):
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "arraycheck", "scan", checkpoint]
+    command = [Path(sysconfig.get_path("scripts"), "arraycheck"), "scan", checkpoint]
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (1, b"")

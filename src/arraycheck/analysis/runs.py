@@ -44,6 +44,7 @@ class RunTable(Table):
         self.kinds = np.where(self.has_a, self.logs[0]["op"][in_a], self.logs[1]["op"][in_b])
         self.codes = np.zeros(len(in_a), np.int8)
         self.difference, self.tolerance = np.full((2, len(in_a)), math.nan)
+        unused = loss_scale != 1 and not judge.look_for_the_scale(in_a[paired], in_b[paired])
         verdict = judge.pairs(in_a[paired], in_b[paired])
         self.codes[paired], self.difference[paired], self.tolerance[paired] = verdict
 
@@ -60,7 +61,7 @@ class RunTable(Table):
         self.both_inf = int((has_inf & paired & (self.codes == 0)).sum())
 
         self.notes = [warning for log in self.logs for warning in log.problems.warnings]
-        if loss_scale != 1 and not judge.any_scaled(in_b[paired]):
+        if unused:
             self.notes.append(f"no paired record of {b} is a gradient, so the loss scale is unused")
         self.failures = [
             f"{log.path} has lost {count(log.problems.lost_findings, 'finding')}"

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..adapters import registry
 from ..core.dtypes import DTYPES, DType
+from ..core.refusals import UnsupportedError
 from ..files.stored import CHUNKED_BLOCK_BYTES, Stored
 from ..files.tensors import numpy_dtype, tensor_of
 from ..kernels.host import HostArray
@@ -14,8 +15,14 @@ from ..kernels.host import HostArray
 
 def stored_leaf(name: str, leaf: Any) -> Stored:
     """Give every element of an array of any library."""
-    dtype, shape, fetch = tensor_of(leaf)
     backend, device, *_ = registry.open_array(leaf).description
+    try:
+        dtype, shape, fetch = tensor_of(leaf)
+    except UnsupportedError:
+        if _held_values(leaf) is leaf:
+            raise
+        msg = "it is sparse or masked, and only dense arrays are compared"
+        raise UnsupportedError(msg) from None
     block = CHUNKED_BLOCK_BYTES // dtype.itemsize
     return Stored(name, dtype, shape, fetch, block, backend=backend, device=device)
 
@@ -23,9 +30,13 @@ def stored_leaf(name: str, leaf: Any) -> Stored:
 def stored_values(name: str, leaf: Any) -> Stored:
     """Give the elements of an array, less those that are masked or are implicit zeros."""
     registry.open_array(leaf)
+    return stored_leaf(name, _held_values(leaf))
+
+
+def _held_values(leaf: Any) -> Any:
     adapter = registry.adapter_for(leaf)
     assert adapter is not None
-    return stored_leaf(name, adapter._held_values(leaf))
+    return adapter._held_values(leaf)
 
 
 def part_of(dtype: DType) -> DType:

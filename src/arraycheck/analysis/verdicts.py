@@ -1,6 +1,7 @@
 """Whether two records differ by more than their dtypes explain, and how to say why."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,17 +59,26 @@ class Judge:
         b = logs[1]
         self._gradient = b.is_("phase", "backward") | (~b.is_ours & b.map("op", rules.is_gradient))
         self._named_gradient = b.map("name", rules.is_gradient)
+        self._scale_is_seen = True
 
-    def any_scaled(self, rows: HostArray) -> bool:
-        """Whether the loss scale bears on any of these records of the second log."""
-        return bool((self._gradient | self._named_gradient)[rows].any())
+    def look_for_the_scale(self, in_a: HostArray, in_b: HostArray) -> bool:
+        """Return whether the loss scale bears on any of these pairs.
+
+        If none of their gradients looks scaled, each is from now on held to being so.
+        """
+        chosen = self._gradient[in_b] & (self._logs[1]["size"][in_b] > 1)
+        chosen &= self._logs[1]["num_zero"][in_b] != self._logs[1]["size"][in_b]
+        batches = self._batches(in_a[chosen], in_b[chosen])
+        self._scale_is_seen = any((verdict.scale != 1).any() for verdict in batches)
+        return bool((self._gradient | self._named_gradient)[in_b].any())
+
+    def _batches(self, in_a: HostArray, in_b: HostArray) -> Iterator[_Verdict]:
+        for start in range(0, max(len(in_a), 1), _BATCH):
+            yield self._verdict(in_a[start : start + _BATCH], in_b[start : start + _BATCH])
 
     def pairs(self, in_a: HostArray, in_b: HostArray) -> tuple[HostArray, HostArray, HostArray]:
         """Return each pair's finding as a code, its relative difference, and the tolerance."""
-        batches = [
-            self._verdict(in_a[start : start + _BATCH], in_b[start : start + _BATCH])[:3]
-            for start in range(0, max(len(in_a), 1), _BATCH)
-        ]
+        batches = [verdict[:3] for verdict in self._batches(in_a, in_b)]
         codes, differences, tolerances = map(np.concatenate, zip(*batches, strict=True))
         return codes, differences, tolerances
 
@@ -116,8 +126,10 @@ class Judge:
         if self._loss_scale == 1:
             return verdict
         # These may be scaled or not: a loss and the seed of its gradient, gradients that the
-        # program checked itself, and Paddle's sums and casts, which have no phase.
-        either = (b.size == 1) | (~gradient & (self._named_gradient | ~self._logs[1].is_ours)[in_b])
+        # program checked itself, Paddle's sums and casts, which have no phase, and the backward
+        # pass itself, which also computes local derivatives.
+        perhaps = self._named_gradient[in_b] | ~self._logs[1].is_ours[in_b]
+        either = (b.size == 1) | np.where(gradient, self._scale_is_seen, perhaps)
         other = _judged(a, b, tolerance, self._loss_scale / scale, gradient)
         swap = either & (other.difference < verdict.difference)
         return _Verdict(*(np.where(swap, y, x) for x, y in zip(verdict, other, strict=True)))

@@ -18,7 +18,7 @@ from .logfile import NOTICE_PATTERN, PREFIX
 from .options import StrPath
 
 MAX_LINE = 1 << 20  # characters
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_COLOUR = re.compile(r"\x1b(\[[0-9;:?]*[A-Za-z]|\(B)")
 _RANK = re.compile(r"\[(?:rank ?|default|[0-9]{1,9},)([0-9]{1,9})\]", re.IGNORECASE).search
 _CUT_SHORT = "it was cut short"
 _NOTICE_TAIL = 1000  # characters
