@@ -115,7 +115,7 @@ def large_files(folder, fraction):
         row(f"MB for {label}", cost(*arguments)[1], 256)
         if name.startswith("x"):
             read = process(sys.executable, "-c", PLAIN_READ, path)
-            seconds = race({"scan": process(*COMMAND, *arguments), "read": read}, rounds=5)
+            seconds = race({"scan": process(*COMMAND, *arguments), "read": read}, rounds=3)
             work = f"`scan` of {label} / a plain read ({seconds['read']:.2f} s)"
             row(work, seconds["scan"] / seconds["read"], 1.5)
         if name == "x.safetensors":
