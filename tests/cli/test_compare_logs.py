@@ -116,6 +116,12 @@ def test_an_inserted_cast_that_overflows_is_the_first_place(compare):
     assert [row.index for row in comparison.unpaired] == [1]
 
 
+def test_an_unpaired_record_may_carry_a_mask_along_but_not_make_a_nan(compare):
+    mask = line("where", inf=5)
+    assert compare([mask], [mask, line("cast", inf=5)]).ok
+    assert found(compare([mask], [mask, line("sub", nan=5)])) == [(1, "non-finite")]
+
+
 def test_casts_that_both_runs_make_are_compared(compare):
     assert found(compare([line(), line("cast")], [line(), line("cast", 2.0)])) == [(1, "drift")]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.display import count
 from ..kernels.host import HostArray
+from ..reporting.lines import NON_FINITE
 from .alignment import Pairs, align
 from .comparison import FINDINGS, Row, Table
 from .logs import Log, Vocabulary, groups, interleaved, numbered
@@ -54,8 +55,10 @@ class RunTable(Table):
             for log, rows in zip(self.logs, (in_a, in_b), strict=True)
         )
         latest = np.maximum.accumulate(np.where(paired, np.arange(len(paired)), 0))
-        self.codes[~paired & (bad_a | bad_b) & ~(bad_a & bad_b)[latest]] = 1
-        self.both_nan = bad_a & bad_b & (self.logs[0]["num_nan"][in_a] > 0) & (self.codes == 0)
+        has_nan = np.where(bad_a, self.logs[0]["num_nan"][in_a], self.logs[1]["num_nan"][in_b]) > 0
+        inherited = (bad_a & bad_b)[latest] & (has_nan[latest] | ~has_nan)
+        self.codes[~paired & (bad_a | bad_b) & ~inherited] = FINDINGS.index(NON_FINITE)
+        self.both_nan = bad_a & bad_b & has_nan & (self.codes == 0)
 
         has_inf = self.logs[0]["num_inf"][in_a] > 0
         self.both_inf = int((has_inf & paired & (self.codes == 0)).sum())
