@@ -195,6 +195,21 @@ def test_one_unreadable_file_does_not_stop_the_rest(checkpoint):
     assert set(re.findall(r"cannot read .*/(\w+)\.npy", done.err)) == {"a", "gone", "absent"}
 
 
+def test_what_git_and_macos_leave_in_a_directory_is_passed_over(checkpoint):
+    ac.dump([NAN], checkpoint / ".git" / "object.npy")
+    (checkpoint / "._m-00001-of-00002.safetensors").write_bytes(b"\0\5\x16\7\0\2")
+    done = arraycheck("scan", checkpoint, "--json")
+    assert (done.status, len(done.objects), done.err.count("passed over")) == (1, 3, 3)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_system_without_preadv(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "preadv", raising=False)
+    x = cases.random_values(np.random.default_rng(4), np.dtype("f4"), 5000)
+    np.save(tmp_path / "x.npy", x)
+    assert_row(scanned(tmp_path)[1][None], x)
+
+
 def test_nothing_to_check_is_never_sound(tmp_path):
     assert arraycheck("scan", tmp_path).status == 2
     with pytest.raises(SystemExit, match="2"):

@@ -74,6 +74,8 @@ def _visit(path: Path, visited: set[Path], *, named: bool) -> Iterator[Found | O
                 yield from _missing_shards(children)
         elif not path.is_file():
             yield omitted("not a regular file")
+        elif path.name.startswith("._") and not named and _is_apple_double(path):
+            yield omitted("the attributes that macOS keeps beside a file")
         elif path.name.endswith(_INDEX_SUFFIXES):
             yield from _shards(path)
         elif named or holds_arrays(path):
@@ -82,6 +84,11 @@ def _visit(path: Path, visited: set[Path], *, named: bool) -> Iterator[Found | O
             yield omitted("not in a known format")
     except (OSError, ValueError) as error:
         yield omitted(cause_of(error), is_failure=True)
+
+
+def _is_apple_double(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\0\5\x16\7"
 
 
 def holds_arrays(path: Path) -> bool:
@@ -117,7 +124,7 @@ def _shards(index: Path) -> Iterator[Found | Omission]:
 def _missing_shards(children: list[Path]) -> Iterator[Omission]:
     series: dict[tuple[str, int, str, str], set[int]] = {}
     for child in children:
-        if shard := SHARD.fullmatch(child.name):
+        if (shard := SHARD.fullmatch(child.name)) and not child.name.startswith("._"):
             stem, number, total, suffix = shard.groups()
             series.setdefault((stem, len(number), total, suffix), set()).add(int(number))
     for (stem, digits, total, suffix), numbers in series.items():
