@@ -13,6 +13,10 @@ from .reporting.options import configure, options
 
 # These are imported at their first use, to keep `import arraycheck` quick.
 _LATER = {
+    "Comparison": ".analysis.comparison",
+    "compare": ".analysis.comparison",
+    "Fit": ".analysis.fitting",
+    "fits": ".analysis.fitting",
     "dump": ".files.api",
     "load": ".files.api",
     "Record": ".reporting.lines",
@@ -23,6 +27,8 @@ _LATER = {
     "watch": ".tracing.watch",
 }
 if _typing.TYPE_CHECKING:
+    from .analysis.comparison import Comparison, compare
+    from .analysis.fitting import Fit, fits
     from .files.api import dump, load
     from .reporting.lines import Record
     from .reporting.logreader import read_log
@@ -46,6 +52,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adapter",
+    "Comparison",
+    "Fit",
     "NonFiniteError",
     "Origin",
     "Record",
@@ -53,8 +61,10 @@ __all__ = [
     "__version__",
     "all_finite",
     "check",
+    "compare",
     "configure",
     "dump",
+    "fits",
     "flush",
     "guard",
     "has_inf",

@@ -17,6 +17,9 @@ MODULES = {
     "transformers": ["transformers"],
     "cross": ["array_api_strict", "jax", "torch", "scipy.special", "array_api_extra"],
     "jax:thorough": ["jax"],
+    "zarr": ["zarr", "tensorstore"],
+    "browser": ["playwright.sync_api"],
+    "pretrained": ["transformers", "torch"],
     "paddle": ["paddle"],
     "tensorflow": ["tensorflow"],
     "gpu:cupy": ["cupy"],
@@ -32,7 +35,7 @@ PROGRAMS = {
 # These put a stand-in runtime underneath CuPy for the whole process, so they run on their own.
 EMULATED = {"cuda", "cuda:huge"}
 ALL = [*MODULES, *PROGRAMS]
-OPT_IN = {"jax:thorough", "neon", "paddle", "tensorflow", *EMULATED}
+OPT_IN = {"browser", "jax:thorough", "pretrained", "neon", "paddle", "tensorflow", *EMULATED}
 LIBRARY_OF = {"gpu:cupy": "cupy", "gpu:torch": "torch", "gpu:jax": "jax", "cuda:huge": "cuda"}
 
 _HAS_GPU = {

@@ -76,6 +76,10 @@ class NumPyAdapter(Adapter):
             raise UnsupportedError(msg)
         return host_blocks(np.asarray(x))
 
+    def _held_values(self, x: Any) -> Any:
+        mask = _mask_of(x)
+        return x if mask is None else np.asarray(x)[~mask]
+
     def _hooks(self) -> "Hooks":
         from .numpy_hooks import HOOKS
 
