@@ -23,7 +23,8 @@ def expect(origin, phase="forward", *, exact=True, mark="ORIGIN"):
 
 def expect_input(origin, name, index):
     assert origin is not None
-    assert (origin.phase, origin.name, origin.index, origin.exact) == ("input", name, index, True)
+    found = (origin.phase, origin.name, origin.index, origin.exact)
+    assert found == ("input", name, index, True), str(origin)
     return origin
 
 

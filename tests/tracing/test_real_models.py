@@ -103,7 +103,7 @@ def test_equinox(jax):
 def test_optax_in_float16(jax):
     import optax
 
-    optimizer = optax.adam(1e-3)
+    optimizer = optax.adam(1e-3, eps=0.0, eps_root=0.0)
 
     @jax.jit
     def step(w, state, grad):
@@ -163,7 +163,7 @@ def test_one_poisoned_embedding_of_llama(torch):
 @transformers
 def test_a_regulariser_with_no_derivative_through_checkpointed_layers(torch):
     model, ids = small(torch, "llama")
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
 
     def f():
         output = model(ids, labels=ids, output_hidden_states=True)

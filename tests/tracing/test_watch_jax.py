@@ -105,7 +105,7 @@ def test_a_causal_transformer_trains(jax, jnp):
     for _ in range(2):
         watched, plain = ac.watch(step)(watched, x, bias), step(plain, x, bias)
     np.testing.assert_allclose(watched, plain, rtol=1e-5)
-    assert "op=add" in str(failure(ac.watch(step), plain, x, bias + 1))
+    assert "op=add" in str(failure(ac.watch(step), plain, x, bias.T + 1))
 
 
 def test_a_mask_in_a_carry(jax, jnp):

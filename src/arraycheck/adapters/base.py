@@ -148,6 +148,10 @@ class Adapter(abc.ABC):
         """Read a plain array with the least overhead, or return None for the general way."""
         return None
 
+    def _glance(self, x: Any) -> bool | None:
+        """Say whether a plain array in host memory is finite, or return None for any other."""
+        return None
+
     def _blocks(self, x: Any) -> Blocks:
         """Give the elements of an opened array, for a dump. As in `host_view`, only bytes count."""
         self.synchronize(x)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.blocks import Index, unravel
 from ..core.dtypes import DTYPES, DType, dtype_named
-from ..core.partial import Partial
+from ..core.partial import INF, NAN, Partial
 from ..core.parts import by_blocks, complete
 from ..core.refusals import UnsupportedError
 from ..core.stats import Description
@@ -84,6 +84,10 @@ class NumPyAdapter(Adapter):
         from .numpy_hooks import HOOKS
 
         return HOOKS
+
+    def _glance(self, x: Any) -> bool | None:
+        plain = self._shortcut(x, NAN | INF)
+        return plain and not plain[1].has(NAN | INF)
 
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         dtype = _dtypes.get(x.dtype) if type(x) is np.ndarray else None

@@ -52,8 +52,6 @@ class Experiment:
             }
         except (TypeError, ValueError):
             return None
-        if node.call.random:
-            return iter(paired) if (paired := list(self._aligned())) else None
         outcomes = set()
         for fill in _FILLS:
             self._tame = {position: _tamed(x, fill) for position, x in self._data.items()}

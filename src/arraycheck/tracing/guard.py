@@ -41,6 +41,15 @@ class _Guard:
         try:
             with session.clean_failures():
                 result = self.fn(*args, **kwargs)
+                if snapshot is not None:
+                    snapshot.learn()
+                if (
+                    covered
+                    and settings.level in ("abort", "report")
+                    and values.surely_finite(result)
+                ):
+                    pending.deliver()
+                    return result
                 opened = results.open_result(result, "guard", 3)
                 if opened.tracer() is not None:
                     check_traced(opened, result, site.caller(self.name), self.level, self.allow)
@@ -53,8 +62,6 @@ class _Guard:
             if snapshot is not None and error.origin is None:
                 self._explain_inner_failure(error, snapshot, settings)
             raise
-        if snapshot is not None:
-            snapshot.learn()
         if settings.level in ("overflow", "all") or not measured.ok:
             self._act(result, measured, snapshot, settings)
         return result

@@ -4,10 +4,12 @@ import abc
 import contextlib
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..adapters import registry
+from ..adapters.base import Adapter
 from ..adapters.numpy import NUMPY
 from ..core.blocks import shape_of
 from ..files.tensors import numpy_dtype, tensor_of
@@ -61,6 +63,14 @@ class Listener(abc.ABC):
     @abc.abstractmethod
     def after(self, call: Call, outputs: Sequence[Any]) -> None:
         """Hear of an operation that has run. Views are left out, or None among `outputs`."""
+
+    def minds_writes(self) -> bool:
+        """Whether it needs `before` for the next operation."""
+        return True
+
+    def waves_through(self, hooks: "Hooks", op: str, outputs: Sequence[Any]) -> bool:
+        """Hear of a computation's outputs alone, and say if that is all it needs to hear."""
+        return False
 
     def viewed(self, op: str, output: Any) -> None:  # noqa: B027
         """Hear of an operation that made no new values."""
@@ -189,11 +199,15 @@ class Hooks:
 
 def hooks_for(x: Any) -> Hooks | None:
     """Return the hooks of the library that `x` is an array of."""
-    adapter = registry.adapter_for(x)
-    return None if adapter is None else adapter._hooks()
+    return _hooks_of(registry.adapter_for(x))
 
 
 def all_hooks() -> list[Hooks]:
     """Return the hooks of every library that has been imported."""
     adapters = (NUMPY, *registry.imported())
-    return [hooks for adapter in adapters if (hooks := adapter._hooks()) is not None]
+    return [hooks for adapter in adapters if (hooks := _hooks_of(adapter)) is not None]
+
+
+@functools.cache
+def _hooks_of(adapter: Adapter | None) -> Hooks | None:
+    return None if adapter is None else adapter._hooks()

@@ -27,6 +27,9 @@ class Marks:
     def __init__(self) -> None:
         self._marks: ByOwner[Mark] = ByOwner()
 
+    def __bool__(self) -> bool:
+        return bool(self._marks)
+
     def get(self, hooks: Hooks, x: Any) -> Mark | None:
         """Return the mark of an array's memory."""
         return self._marks.get(hooks.memory(x)[0]) if self._marks else None

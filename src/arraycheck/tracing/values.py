@@ -2,17 +2,21 @@
 
 import cmath
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from ..adapters import registry
+from ..core.partial import INF, NAN
 from ..core.stats import Stats
 from ..kernels.host import HostArray
-from ..measuring import leaves_of, measure
+from ..measuring import leaves_of, measure, open_leaves
 from .hooks import Hooks
 
 Index = tuple[int, ...]
+
+_MAX_NODES = 1_000_000  # a tree that contains itself has no end
 
 KINDS = ("nan", "+inf", "-inf")  # as `allow` spells them
 SHOWN = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
@@ -72,6 +76,43 @@ def measured(x: Any) -> Stats | None:
     except (TypeError, ValueError):
         return None
     return s if type(s) is Stats else None  # or it is being traced
+
+
+def surely_finite(tree: Any, known: Container[int] = ()) -> bool:
+    """Whether a tree has arrays and all are finite, with the least overhead for each.
+
+    False also stands for anything that takes a closer look. Arrays with a `known` id are not read.
+    """
+    waiting, others, seen = [tree], [], False
+    for _ in range(_MAX_NODES):
+        if not waiting:
+            break
+        x = waiting.pop()
+        if type(x) is dict:
+            waiting += x.values()
+        elif type(x) in (list, tuple):
+            waiting += x
+        elif (verdict := id(x) in known or glance(x)) is not None:
+            if not verdict:
+                return False
+            seen = True
+        elif (children := registry.children_of(x)) is not None:
+            waiting += [child for _, child in children]
+        else:
+            others.append(x)
+    if waiting or not others:
+        return seen and not waiting
+    try:  # together, so that a GPU is waited for once
+        opened = open_leaves(others, None, skip_unknown=None)
+        return opened.tracer() is None and not opened.search(NAN | INF)
+    except (TypeError, ValueError):
+        return False
+
+
+def glance(x: Any) -> bool | None:
+    """Say whether a plain array in host memory is finite, or return None for any other."""
+    adapter = registry.adapter_for(x)
+    return None if adapter is None else adapter._glance(x)
 
 
 def leaves(result: Any) -> dict[str, Any]:

@@ -17,12 +17,12 @@ from ..reporting.report import report
 from ..reporting.site import current_step
 from . import frames, values
 from .frames import Where
-from .hooks import Call, Kind, Listener, hooks_for
+from .hooks import Call, Hooks, Kind, Listener, hooks_for
 from .masks import Mark, Marks
-from .memory import ByOwner
 
 Globs = str | Iterable[str] | None
 
+_LOG_SOUND_ARRAYS = ("overflow", "all")
 _EVERY_KIND = frozenset(values.KINDS)
 
 
@@ -60,6 +60,9 @@ class Selection(NamedTuple):
             return True
         place = where()
         return _takes(self, op, place.scope, place.classes)
+
+
+_EVERYTHING = Selection(None, ())
 
 
 def _globs(name: str, given: Globs) -> tuple[str, ...] | None:
@@ -104,11 +107,11 @@ class Watching(Listener):
         self.marks = Marks()
         self.seen = self.checked = False
         self.unreadable: dict[str, str] = {}  # by operation, why its output could not be read
-        self._sound: ByOwner[bool] = ByOwner()
+        self._sound: dict[int, Any] = {}
 
-    def note_sound(self, x: Any) -> None:
-        """Spare an array that cannot change a second look, should it be part of the result."""
-        self._sound.put(x, True)
+    def note_sound(self, arrays: Sequence[Any]) -> None:
+        """Spare the last arrays that cannot change a second look, should they be the result."""
+        self._sound = {id(x): x for x in arrays}
 
     def wants(self) -> bool:
         """Whether this step is watched."""
@@ -121,6 +124,24 @@ class Watching(Listener):
     def viewed(self, op: str, output: Any) -> None:
         """Count it."""
         self.counts[op, dtype_name(output.dtype)] += 1
+
+    def minds_writes(self) -> bool:
+        """Whether an operand that is overwritten may be needed."""
+        return bool(self.marks) or self.options().dump_dir is not None
+
+    def waves_through(self, hooks: Hooks, op: str, outputs: Sequence[Any]) -> bool:
+        """Count an operation whose outputs are plainly finite, if that is all there is to do."""
+        if (
+            not outputs
+            or self.selection != _EVERYTHING
+            or self.options().level in _LOG_SOUND_ARRAYS
+        ):
+            return False
+        if not all(not hooks.is_inexact(x) or values.glance(x) for x in outputs):
+            return False
+        self.viewed(op, outputs[0])
+        self.checked = True
+        return True
 
     def before(self, call: Call) -> None:
         """Copy the operands that will be overwritten, if they may be needed."""
@@ -148,6 +169,8 @@ class Watching(Listener):
             if call.kind is Kind.RESERVES:
                 self.marks.put(hooks, x, Mark.BLANK)
                 continue
+            if options.level not in _LOG_SOUND_ARRAYS and values.glance(x):
+                continue
             try:
                 s = measure(x, None, False)
             except (TypeError, ValueError) as refusal:
@@ -158,7 +181,7 @@ class Watching(Listener):
                 mark = self.marks.judge(call, call.state or {}, slot, s, options.allow)
                 if mark is not Mark.REPORTED or not silent:
                     self.marks.put(hooks, x, mark)
-            if silent or (mark is not Mark.REPORTED and options.level in ("abort", "report")):
+            if silent or (mark is not Mark.REPORTED and options.level not in _LOG_SOUND_ARRAYS):
                 continue
             earlier = call.state or {}
             operands = [earlier.get(i, operand) for i, operand in enumerate(call.operands)]
@@ -170,11 +193,9 @@ class Watching(Listener):
     def check_result(self, result: Any) -> None:
         """Report the non-finite values of a result that no operation was seen to make."""
         options = self.options()
-        if not options.covers(current_step()):
+        if not options.covers(current_step()) or values.surely_finite(result, self._sound):
             return
         for path, x in values.leaves(result).items():
-            if self._sound.get(x):
-                continue
             s = values.measured(x)
             if s is None or not offends(s, options.allow):
                 continue

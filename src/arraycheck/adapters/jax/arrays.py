@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core.blocks import Index, origin_of, shape_of
-from ...core.dtypes import DType
-from ...core.partial import Partial
+from ...core.dtypes import DTYPES, DType
+from ...core.partial import INF, NAN, Partial
 from ...core.parts import Part, then
 from ...core.refusals import UnreadableError
 from ...core.stats import Description, Stats
 from ...core.trees import Children
-from ...kernels import cuda
+from ...kernels import cpu, cuda
 from .. import dlpack
 from ..base import Adapter, Blocks, Source
 from ..numpy import dtype_of
@@ -68,6 +68,14 @@ class ArraysAdapter(Adapter):
         if sparse and isinstance(x, sparse.JAXSparse):
             return [("data", x.data)]  # its first child; the others are indices
         return [(_key_name(path[0]), child) for path, child in level[0]]
+
+    def _glance(self, x: Any) -> bool | None:
+        if not _is_concrete(x.__class__) or not _is_plain(x.sharding, x.dtype):
+            return None
+        partial = (
+            None if x.is_deleted() else cpu.reduce(np.asarray(x), dtype_of(x.dtype), NAN | INF)
+        )
+        return partial and not partial.has(NAN | INF)
 
     def _rank(self) -> int | None:
         several = jax.distributed.is_initialized() and jax.process_count() > 1
@@ -134,6 +142,19 @@ def device_name(device: Any) -> str:
         return "cpu"
     number = device.id if device.local_hardware_id is None else device.local_hardware_id
     return f"{device.platform}:{number}"
+
+
+@functools.lru_cache(256)
+def _is_concrete(cls: type) -> bool:
+    return issubclass(cls, jax.Array) and not issubclass(cls, (jax.core.Tracer, jax.Ref))
+
+
+@functools.lru_cache(256)
+def _is_plain(sharding: Any, dtype: Any) -> bool:
+    """Whether arrays of this kind are numbers of whole bytes, in one piece of host memory."""
+    here = [device.platform for device in sharding.device_set] == ["cpu"]
+    numbers = isinstance(dtype, np.dtype) and dtype.name in DTYPES
+    return here and sharding.is_fully_addressable and numbers and DTYPES[dtype.name].bits >= 8
 
 
 def _local_pieces(x: Any) -> dict[tuple[int, ...], Any]:

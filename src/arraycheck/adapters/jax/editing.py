@@ -2,20 +2,22 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import DropVar, Literal, Var, new_jaxpr_eqn
+from jax.extend.core import DropVar, Literal, Var, jaxpr_as_fun, new_jaxpr_eqn
 
 from ...reporting.options import Options
 from ...tracing import values
 from ...tracing.watching import Selection, dtype_name
 from . import equations
 from .equations import CALLS, CARRIES, MOVES, PICKS, Context, is_inexact
-from .gates import Excuse, Inbox, Spot, alarm_p, watch_p
+from .gates import Excuse, Inbox, Spot, alarm_p, any_suspect, watch_p
 from .probe import callback_effects
+from .reduction import standard_promotion
 
 # If any element of an operand is not finite, neither is some element of their output.
 _ABSORBING = frozenset(
@@ -69,14 +71,21 @@ class _Need(NamedTuple):
 class _Body:
     """A jaxpr that is being written."""
 
-    constvars: list[Any]
-    consts: list[Any]
     eqns: list[Any] = dataclasses.field(default_factory=list)
     masked: set[Any] = dataclasses.field(default_factory=set)
     needs: list[_Need] = dataclasses.field(default_factory=list)
 
     def is_masked(self, atom: Any) -> bool:
         return is_literal_mask(atom.val) if isinstance(atom, Literal) else atom in self.masked
+
+    def finished(self, original: Any, outvars: list[Any]) -> Any:
+        """Return it in the form of the program that it is a copy of."""
+        jaxpr, consts = equations.opened(original)
+        calls_back = any(callback_effects() <= eqn.effects for eqn in self.eqns)
+        effects = jaxpr.effects | callback_effects() if calls_back else jaxpr.effects
+        same = {"debug_info": jaxpr.debug_info} if len(outvars) == len(jaxpr.outvars) else {}
+        edited = jaxpr.replace(eqns=self.eqns, outvars=outvars, effects=effects, **same)
+        return equations.closed_like(original, edited, consts)
 
 
 @dataclasses.dataclass
@@ -100,8 +109,6 @@ class Editor:
         masked: list[bool],
         context: Context,
         times: int = 1,
-        *,
-        outputs_are_read: bool = False,
     ) -> tuple[dict[str, Any], list[bool]]:
         """Edit the jaxprs of one of `PROGRAMS`. Return its parameters, and its masked outputs."""
         if op == "cond":
@@ -126,9 +133,7 @@ class Editor:
                 test, _ = self._jaxpr(test, masked[:first] + results, context, times)
             return params | {"body_jaxpr": body, "cond_jaxpr": test}, results
         key = CALLS.get(op, "jaxpr")
-        edited, results = self._jaxpr(
-            params[key], masked, context, times, outputs_are_read and op == "jit"
-        )
+        edited, results = self._jaxpr(params[key], masked, context, times)
         return params | {key: edited}, results
 
     def spots(
@@ -161,41 +166,44 @@ class Editor:
                 return edited, carried + results[count:]
             self.counts, masked = counts, masked[:start] + carried + masked[start + count :]
 
+    def whole(
+        self, program: Any, masked: list[bool], context: Context
+    ) -> tuple[Callable[..., Any] | None, list[bool]]:
+        """Compile a jitted program whose caller reads its outputs, so its alarm can be one more.
+
+        That spares a callback. The function is None if the outputs alone tell everything.
+        """
+        body, outvars = self._copied(program, masked, context, 1)
+        arrays, excuses = _uncovered(body, outvars, self.options)
+        edited = jaxpr_as_fun(body.finished(program, outvars + arrays))
+        count, allow = len(outvars), self.options.allow
+
+        def with_alarm(*operands: Any) -> tuple[list[Any], Any]:
+            outputs = edited(*operands)
+            with standard_promotion():
+                return outputs[:count], any_suspect(outputs[count:], excuses, allow)
+
+        compiled = jax.jit(with_alarm) if arrays or self.changed else None
+        return compiled, list(map(body.is_masked, outvars))
+
     def _jaxpr(
-        self,
-        program: Any,
-        masked: list[bool],
-        context: Context,
-        times: int,
-        outputs_are_read: bool = False,
+        self, program: Any, masked: list[bool], context: Context, times: int
     ) -> tuple[Any, list[bool]]:
-        jaxpr, consts = equations.opened(program)
-        body = _Body(list(jaxpr.constvars), consts)
-        body.masked.update(
-            v for v, is_masked in zip(jaxpr.invars, masked, strict=True) if is_masked
-        )
-        body.masked.update(
-            v for v, x in zip(jaxpr.constvars, consts, strict=False) if is_literal_mask(x)
-        )
-        outvars = self._copy(body, jaxpr, None, context, times)
-        if self.alarm and (
-            needs := _uncovered(body, outvars if outputs_are_read else [], self.options)
-        ):
-            arrays = [x for need in needs for x in (need.output, *need.others)]
-            excuses = tuple(need.excuse for need in needs)
+        body, outvars = self._copied(program, masked, context, times)
+        arrays, excuses = _uncovered(body, [], self.options)
+        if arrays:
             allow, inbox = self.options.allow, self.inbox
             self._add(body, alarm_p, arrays, [], excuses=excuses, allow=allow, inbox=inbox)
-        calls_back = any(callback_effects() <= eqn.effects for eqn in body.eqns)
-        edited = jaxpr.replace(
-            constvars=body.constvars,
-            eqns=body.eqns,
-            outvars=outvars,
-            effects=jaxpr.effects | callback_effects() if calls_back else jaxpr.effects,
-            debug_info=jaxpr.debug_info,
-        )
-        return equations.closed_like(program, edited, body.consts), list(
-            map(body.is_masked, outvars)
-        )
+        return body.finished(program, outvars), list(map(body.is_masked, outvars))
+
+    def _copied(
+        self, program: Any, masked: list[bool], context: Context, times: int
+    ) -> tuple[_Body, list[Any]]:
+        jaxpr, consts = equations.opened(program)
+        body = _Body()
+        body.masked.update(itertools.compress(jaxpr.invars, masked))
+        body.masked.update(itertools.compress(jaxpr.constvars, map(is_literal_mask, consts)))
+        return body, self._copy(body, jaxpr, None, context, times)
 
     def _copy(
         self, body: _Body, jaxpr: Any, inlined: dict[Any, Any] | None, outer: Context, times: int
@@ -268,22 +276,22 @@ class Editor:
 
 def _can_inline(eqn: Any) -> bool:
     op = eqn.primitive.name
-    if (
-        op not in CALLS
-        or op == "remat2"
-        or eqn.effects
-        or equations.opened(eqn.params[CALLS[op]])[1]
-    ):
+    if op not in CALLS or op == "remat2" or eqn.effects:
         return False
-    constraints = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
-    given = (value for key in constraints for value in eqn.params.get(key, ()))
-    return not any(
-        hasattr(value, "memory_kind") or hasattr(value, "major_to_minor") for value in given
-    )
+    return not equations.opened(eqn.params[CALLS[op]])[1] and is_unconstrained(eqn.params)
 
 
-def _uncovered(body: _Body, read: list[Any], options: Options) -> list[_Need]:
-    """Leave out each output whose NaN or Inf is sure to show in another that is looked at."""
+def is_unconstrained(params: dict[str, Any]) -> bool:
+    """Whether a call leaves placement, layout and the compiler's options as they come."""
+    keys = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
+    given = {type(value).__name__ for key in keys for value in params.get(key, ())}
+    return given <= {"UnspecifiedValue", "NoneType"} and not params.get("compiler_options_kvs")
+
+
+def _uncovered(
+    body: _Body, read: list[Any], options: Options
+) -> tuple[list[Any], tuple[Excuse, ...]]:
+    """Return what an alarm must read: not an output whose NaN or Inf is sure to show in another."""
     covered = {x for x in read if isinstance(x, Var) and x not in body.masked}
     needs = {need.output: need for need in body.needs}
     left = []
@@ -296,7 +304,8 @@ def _uncovered(body: _Body, read: list[Any], options: Options) -> list[_Need]:
         # What is allowed could hide what is not: Inf may turn into NaN, and +Inf into -Inf.
         if not options.allow and eqn.outvars and eqn.outvars[0] in covered:
             covered.update(x for x in _absorbed(eqn) if isinstance(x, Var))
-    return left[::-1]
+    arrays = [x for need in left for x in (need.output, *need.others)]
+    return arrays, tuple(need.excuse for need in left)
 
 
 def _absorbed(eqn: Any) -> list[Any]:

@@ -116,12 +116,13 @@ def _effectful(name: str, results: int, stage: Callable[..., Any], now: Callable
     return primitive
 
 
-def _any_suspect(arrays: Sequence[Any], excuses: Sequence[Excuse], allow: frozenset[str]) -> Any:
+def any_suspect(arrays: Sequence[Any], excuses: Sequence[Excuse], allow: frozenset[str]) -> Any:
+    """Return true if an output is not finite. Each is followed by the arrays of its excuse."""
     remaining, flags = iter(arrays), []
     for excuse in excuses:
         output, others = next(remaining), [next(remaining) for _ in range(excuse.arrays)]
         flags.append(suspect(_unexcused(excuse, output, others), KINDS - allow))
-    return functools.reduce(jnp.logical_or, flags)
+    return functools.reduce(jnp.logical_or, flags, False)
 
 
 def _ring(inbox: Inbox) -> None:
@@ -130,12 +131,12 @@ def _ring(inbox: Inbox) -> None:
 
 def _stage_alarm(device: str, program: Any, *arrays: Any, inbox: Inbox, **test: Any) -> list[Any]:
     ring = functools.partial(jax.debug.callback, lambda: _ring(inbox))
-    lax.cond(_any_suspect(arrays, **test), ring, lambda: None)
+    lax.cond(any_suspect(arrays, **test), ring, lambda: None)
     return []
 
 
 def _alarm_now(*arrays: Any, inbox: Inbox, **test: Any) -> None:
-    if _any_suspect(arrays, **test):
+    if any_suspect(arrays, **test):
         _ring(inbox)
 
 

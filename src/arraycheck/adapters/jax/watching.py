@@ -6,7 +6,7 @@ again with a check on each operation, which is slow to compile.
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from ...tracing.hooks import Hooks
 from ...tracing.masks import Mark
 from ...tracing.watching import Watching, dtype_name
 from . import equations
-from .editing import Editor, is_literal_mask, stays_masked
+from .editing import Editor, is_literal_mask, is_unconstrained, stays_masked
 from .equations import Context, bound, is_inexact
 from .gates import Inbox, watch_p
 
@@ -29,6 +29,7 @@ class _Edit(NamedTuple):
     params: dict[str, Any]
     masked: list[bool]
     editor: Editor
+    whole: Callable[..., Any] | None = None  # gives the outputs and the alarm
 
 
 class _Known:
@@ -87,6 +88,8 @@ class Program:
         return outputs
 
     def _masked(self, suspects: Any) -> list[bool]:
+        if not (suspects or self.listener.marks) and all(map(_is_array, self.operands)):
+            return [False] * len(self.operands)
         return [
             _is_masked(self.hooks, self.listener, x, i in suspects)
             for i, x in enumerate(self.operands)
@@ -105,38 +108,44 @@ class Program:
         with _editing:
             if (edit := self.known.edits.get(key)) is None:
                 editor = Editor(self.options, selection, Inbox() if waits else None, alarm)
-                params, results = editor.program(
-                    op, self.params, masked, context.calling(self.params), outputs_are_read=alarm
-                )
-                edited = {
-                    k: v for k, v in params.items() if editor.changed and v is not self.params[k]
-                }
+                edit = self._edited(editor, masked)
                 if len(self.known.edits) >= _MAX_EDITS:
                     self.known.edits.clear()
-                edit = self.known.edits[key] = _Edit(edited, results, editor)
+                self.known.edits[key] = edit
         return edit
+
+    def _edited(self, editor: Editor, masked: list[bool]) -> _Edit:
+        op, params, context = self.primitive.name, self.params, self.context.calling(self.params)
+        if editor.alarm and op == "jit" and is_unconstrained(params):
+            whole, results = editor.whole(params["jaxpr"], masked, context)
+            return _Edit({}, results, editor, whole)
+        new, results = editor.program(op, params, masked, context)
+        changes = {key: new[key] for key in new if editor.changed and new[key] is not params[key]}
+        return _Edit(changes, results, editor)
 
     def _run_with_alarms(self, edit: _Edit) -> tuple[list[Any], bool]:
         """Return the outputs, and whether something may be wrong."""
         inbox, listener = edit.editor.inbox, self.listener
         assert inbox is not None
-        alarms = inbox.alarms
-        outputs = bound(
-            self.primitive, equations.undonated(self.params | edit.params), self.operands
-        )
-        rang = False
-        for x, is_masked in zip(outputs, edit.masked, strict=True):
-            if is_inexact(x) and (s := values.measured(x)) is not None:
-                if s.ok:
-                    listener.note_sound(x)
-                elif is_masked and not s.num_nan:
-                    listener.marks.put(self.hooks, x, Mark.MASK)
-                else:
-                    rang |= offends(s, self.options.allow)
-        if edit.params:
+        alarms, rang = inbox.alarms, False
+        if edit.whole is None:
+            params = equations.undonated(self.params | edit.params)
+            outputs = bound(self.primitive, params, self.operands)
+        else:
+            outputs, rang = edit.whole(*self.operands)
+        if values.surely_finite(outputs):
+            listener.note_sound(outputs)
+        else:
+            for x, is_masked in zip(outputs, edit.masked, strict=True):
+                if is_inexact(x) and (s := values.measured(x)) is not None and not s.ok:
+                    if is_masked and not s.num_nan:
+                        listener.marks.put(self.hooks, x, Mark.MASK)
+                    else:
+                        rang = offends(s, self.options.allow) or rang
+        if edit.editor.changed:
             jax.block_until_ready(outputs)
             jax.effects_barrier()
-        return outputs, rang or inbox.alarms != alarms
+        return outputs, bool(rang) or inbox.alarms != alarms
 
     def _run_checked(self, edit: _Edit, earlier: list[Any] | None) -> list[Any]:
         """Run with a check on each operation. Return `earlier` outputs, if there are some."""
@@ -183,6 +192,10 @@ def stage_check(
         ]
     _mark_masks(hooks, listener, outputs, [stays_masked(op, masked)] * len(outputs))
     return outputs
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array)
 
 
 def _is_masked(hooks: Hooks, listener: Watching, x: Any, suspect: bool) -> bool:

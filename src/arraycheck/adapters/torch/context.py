@@ -13,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from ...core.trees import join
 from ...tracing import frames
-from ...tracing.frames import Where
+from ...tracing.frames import Frame, Where
 from ...tracing.memory import ByOwner
 
 _TORCH = frames.folder_of(torch.__file__)
@@ -27,9 +27,9 @@ _tracker = ModuleTracker()  # never entered: it is the public way to ask if this
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[tuple[str, tuple[str, ...]]] = []  # each one's path, and the classes
-        self.node: Where | None = None  # of the autograd node that ran last
+        self.node: Any = None  # the operation, frames and module of the node that ran last
         self.in_node = False
-        self.untagged: tuple[Sequence[Any], Where] | None = None
+        self.untagged: tuple[Sequence[Any], str, list[Frame], Any] | None = None
 
 
 class Context:
@@ -70,21 +70,24 @@ class Context:
             inside = any(map(frames.is_users, files[:depth]))
             return Where(frames.outside(stack, _TORCH), "backward", sure=inside)
         # A hook, or the backward method of a Function, has lines of its own.
-        own = frames.outside(stack[:depth], _TORCH)
-        return thread.node._replace(frames=own + thread.node.frames)
+        forward, earlier, (scope, classes) = thread.node
+        both = frames.outside([*stack[:depth], *earlier], _TORCH)
+        return Where(both, "backward", scope, classes, derivative_of=forward)
 
     def ran(self, op: str, outputs: Sequence[Any]) -> None:
         """Remember an operation until the next, when autograd will have given it a node."""
+        # Gradients are off inside a Function's forward too, which then gets the last line of it.
         if torch.is_grad_enabled() or not (_tracker.is_bw or torch.is_inference_mode_enabled()):
-            where = self.where()._replace(phase="backward", derivative_of=op)
-            self._thread.untagged = outputs, where
+            thread = self._thread
+            module = thread.modules[-1] if thread.modules else ("", ())
+            thread.untagged = outputs, op, frames.current(), module
 
     def tag(self) -> None:
         """Make the last operation's node announce itself when it runs."""
         thread = self._thread
         if thread.untagged is None:
             return
-        (outputs, where), thread.untagged = thread.untagged, None
+        (outputs, op, stack, module), thread.untagged = thread.untagged, None
         for output in outputs:
             try:
                 node = output.grad_fn
@@ -92,15 +95,15 @@ class Context:
                 continue
             while node is not None and self._key not in node.metadata:
                 node.metadata[self._key] = True
-                node.register_prehook(functools.partial(self._enter_node, where))
+                node.register_prehook(functools.partial(self._enter_node, op, stack, module))
                 node.register_hook(self._leave_node)
                 # A write through a view has its node on the base.
                 node = node.next_functions[0][0]
                 if node is not None and "CopySlices" not in node.name():
                     break
 
-    def _enter_node(self, where: Where, gradients: Any) -> None:
-        self._thread.node, self._thread.in_node = where, True
+    def _enter_node(self, *facts: Any) -> None:
+        self._thread.node, self._thread.in_node = facts[:3], True
 
     def _leave_node(self, inputs: Any, outputs: Any) -> None:
         self._thread.in_node = False

@@ -37,12 +37,15 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
             if outputs := _tensors(result):
                 listener.viewed(operation.name, outputs[0])
         else:
-            call = _call(function, operation, args, kwargs, context)
-            if call.writes:
-                listener.before(call)
+            describe_call = functools.partial(_call, function, operation, args, kwargs, context)
+            call, writes = None, _writes(operation, args, kwargs)
+            if writes and listener.minds_writes():
+                listener.before(call := describe_call())
             result = function(*args, **kwargs)
-            outputs = _outputs(operation, result, call.writes)
-            listener.after(call, outputs)
+            outputs = _outputs(operation, result, writes)
+            computes = operation.kind is Kind.COMPUTES
+            if not (computes and listener.waves_through(HOOKS, operation.name, outputs)):
+                listener.after(call or describe_call(), outputs)
         context.ran(operation.name, outputs)
         return result
 
@@ -51,6 +54,16 @@ def _tensors(result: Any) -> list[Any]:
     if isinstance(result, torch.Tensor):
         return [result]
     return [x for x in flattened(result) if isinstance(x, torch.Tensor)]
+
+
+def _written(operation: Operation, args: Any) -> frozenset[int | str]:
+    return frozenset((3, 4)) if operation.is_batch_norm and args[5] else operation.written
+
+
+def _writes(operation: Operation, args: Any, kwargs: Any) -> list[Any]:
+    if not (written := _written(operation, args)):
+        return []
+    return _tensors([x for key, x in (*enumerate(args), *kwargs.items()) if key in written])
 
 
 def _outputs(operation: Operation, result: Any, writes: Sequence[Any]) -> list[Any]:
@@ -71,15 +84,12 @@ class _Scratch:
 
 
 def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: Context) -> Call:
-    bookkeeping = operation.is_batch_norm and bool(args[5])
-    written = frozenset((3, 4)) if bookkeeping else operation.written
+    written, writes = _written(operation, args), _writes(operation, args, kwargs)
+    bookkeeping = operation.is_batch_norm
     operands: list[Any] = []
     updates: list[int] = []
-    writes: list[Any] = []
     template: dict[int | str, Any] = {}
     for key, argument in (*enumerate(args), *kwargs.items()):
-        if key in written:
-            writes += _tensors(argument)
         if (
             key in operation.unread
             and isinstance(argument, torch.Tensor)
@@ -101,7 +111,7 @@ def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: 
         named = {key: part for key, part in given.items() if isinstance(key, str)}
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _same_random_state(operation):
             result = function(*positional, **named)
-        return _outputs(operation, result, _tensors([given[k] for k in given if k in written]))
+        return _outputs(operation, result, _writes(operation, positional, named))
 
     kind = operation.kind
     assert kind is not None

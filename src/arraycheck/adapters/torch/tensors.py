@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import torch
 
 from ...core.blocks import Index
 from ...core.dtypes import DTYPES, DType, dtype_named
-from ...core.partial import Partial
+from ...core.partial import INF, NAN, Partial
 from ...core.parts import Part, by_blocks
 from ...core.refusals import UnreadableError, UnsupportedError, type_name
 from ...core.stats import Description
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 _LANES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SUMMED, _MIN_SUMMED = (torch.float32, torch.float64, torch.bfloat16), 1 << 17
 _PACKED_FLOAT4 = "float4_e2m1fn_x2"
 
 
@@ -93,6 +95,19 @@ class TorchAdapter(Adapter):
         if x.is_neg() or x.is_conj():
             return self._open_converted(x, dtype.name, lambda t: t.resolve_conj().resolve_neg())
         return Source(description, functools.partial(self._read, x, dtype))
+
+    def _glance(self, x: Any) -> bool | None:
+        # Between operations PyTorch's threads are still spinning, and would slow the kernel's.
+        plain = type(x) in _PLAIN and x.is_cpu and x.layout is torch.strided and not x.is_nested
+        if plain and x.dtype in _SUMMED and x.numel() >= _MIN_SUMMED and storage_of(x) is not None:
+            try:
+                _require_memory(x)
+            except UnreadableError:
+                return None
+            if math.isfinite(x.detach().sum()):  # else it may only be the sum that overflows
+                return True
+        read = self._shortcut(x, NAN | INF)
+        return read and not read[1].has(NAN | INF)
 
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         if type(x) not in _PLAIN or not x.is_cpu or x.layout is not torch.strided or x.is_nested:
