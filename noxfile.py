@@ -31,7 +31,9 @@ def _folder():
 
 
 def _install(session, *groups):
-    session.install(*nox.project.dependency_groups(PYPROJECT, *groups))
+    # Compiling all of PyTorch takes longer than its tests. What they import is compiled then.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.install("--no-compile", *nox.project.dependency_groups(PYPROJECT, *groups))
 
 
 def _install_project(session):
@@ -87,7 +89,7 @@ def jax(session):
 
 @nox.session(name="jax-newest", python=_python313())
 def jax_newest(session):
-    """Test the newest JAX, and the Flax example. Most cases of exactness are left to `jax`."""
+    """Test the newest JAX, and Flax, Equinox and Optax. Most cases of exactness are left to `jax`."""
     _install(session, "test", "jax", "flax")
     _install_project(session)
     quick = "not test_exactness or (jit-x32 and not pattern) or complex_parts"
@@ -99,6 +101,12 @@ def jax_newest(session):
 def torch(session):
     """Test PyTorch."""
     _test(session, "torch", "torch")
+
+
+@nox.session
+def cross(session):
+    """Test one library against another, and bugs planted in models of transformers."""
+    _test(session, "cross,transformers", "cross", "transformers")
 
 
 @nox.session
@@ -223,7 +231,7 @@ def browser(session):
 @nox.session(default=False)
 def pretrained(session):
     """Compare distilgpt2 in float32 and in float16. Downloads 350 MB."""
-    _test(session, "pretrained", "pretrained")
+    _test(session, "pretrained", "transformers")
 
 
 @nox.session(default=False)

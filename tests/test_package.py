@@ -93,6 +93,15 @@ def test_the_quickstart():
     assert done.returncode == 0, done.stderr
     assert "on the cpu kernel" in done.stdout
     assert "There are NAN or INF" in done.stdout
+    assert re.search(r"float16 overflow: exp of .*\n.*quickstart.py:\d+, in softmax", done.stdout)
+
+
+@pytest.mark.needs("jax")
+def test_the_origin_in_the_readme(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    done = run_example("entropy.py")
+    assert done.returncode == 0, done.stderr
+    assert f"```text\n{done.stdout}```" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.needs("ecosystem")
