@@ -103,7 +103,7 @@ def of_finite(facts: Facts) -> Cause:
                 f"{text} is infinite" if given else f"{text} gave Inf from finite operands"
             )
         limit = exactly(largest_finite(facts.dtype))
-        remedy = HALF_OVERFLOW if facts.dtype == "float16" else EXPONENT if op == "exp" else None
+        remedy = EXPONENT if op == "exp" else HALF_OVERFLOW if facts.dtype == "float16" else None
         subject = text if given else f"the result of {text}"
         return Cause(f"{facts.dtype} overflow: {subject} is beyond {limit}", remedy)
     if given:
