@@ -89,7 +89,7 @@ def jax(session):
 
 @nox.session(name="jax-newest", python=_python313())
 def jax_newest(session):
-    """Test the newest JAX, and Flax, Equinox and Optax. Most cases of exactness are left to `jax`."""
+    """Test the newest JAX with Flax, Equinox and Optax. Most of exactness is left to `jax`."""
     _install(session, "test", "jax", "flax")
     _install_project(session)
     quick = "not test_exactness or (jit-x32 and not pattern) or complex_parts"

@@ -271,3 +271,36 @@ def test_a_write_that_only_the_first_call_made(torch):
 
     cannot_replay(failure(ac.guard(f), -torch.ones(1)), "its input 'x'")
     expect_input(failure(ac.guard(f), torch.tensor([NAN])).origin, "x", (0,))
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("how", ["data", "numpy", "hook"])
+def test_updates_that_leave_the_version_as_it_is(torch, how):
+    p = torch.nn.Parameter(torch.ones(1))
+    p.register_post_accumulate_grad_hook(lambda p: p.data.sub_(1) is None or None)
+
+    def f():
+        if how == "data":
+            p.data = p.data - 1
+        elif how == "numpy":
+            p.detach().numpy()[:] -= 1
+        else:
+            p.sum().backward()
+        return (p + 0.5).sqrt() + p / p
+
+    cannot_replay(failure(ac.guard(f)), "its input 'p'")
+    assert p.item() == 0
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_scheduler_is_stepped_once(torch):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+    def f(x):
+        scheduler.step()
+        return x.log()  # ORIGIN
+
+    expect(failure(ac.guard(f), -torch.ones(1)).origin)
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (1, 0.5)

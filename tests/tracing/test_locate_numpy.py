@@ -419,3 +419,37 @@ def test_addresses_and_indices_agree_in_any_view(seed):
     inside = {address_of(place, index): index for index in np.ndindex(view.shape)}
     for address in range(base.ctypes.data, base.ctypes.data + base.nbytes, 8):
         assert index_at(place, address) == inside.get(address)
+
+
+def test_the_reason_with_integer_bool_and_out_operands():
+    def in_place(x):
+        y = x * 2
+        y /= 0
+        return y
+
+    x = np.array([0.0, 1.0])
+    assert ac.locate(lambda x: x / (x > 0))(x).reason == "0 / False"
+    assert ac.locate(in_place)(x[1:]).reason == "division by zero: 2 / 0"
+
+
+def test_a_likeness_to_another_array_is_no_proof():
+    def through_a_buffer(x):
+        out = np.zeros(3)
+        out[:] = np.log(x)
+        np.arccosh(x)
+        return out
+
+    def through_a_float(x, best):
+        return x * float(np.exp(x * 1000).sum())  # ORIGIN
+
+    assert not ac.locate(through_a_buffer)(np.array([-1.0, 1, 1])).exact
+    expect(ac.locate(through_a_float)(np.ones(1), INF), exact=False)
+    assert not ac.locate(lambda x, a, b: x * b)(np.ones(1), NAN, NAN + 1).exact
+
+
+def test_an_infinite_loss_comes_before_the_nan_that_it_causes():
+    def f(x):
+        loss = -np.log(x).sum()  # ORIGIN
+        return x / x, loss
+
+    expect(ac.locate(f)(np.array([0.0, 1.0])))

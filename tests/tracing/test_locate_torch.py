@@ -234,7 +234,7 @@ def test_data_from_numpy(torch):
         y = np.log(x)  # ORIGIN
         return torch.from_numpy(y).float() * 2
 
-    expect(ac.locate(f)(np.array([1.0, -1.0])))
+    expect(ac.locate(f)(np.array([2.0, -1.0])))
     origin = ac.locate(lambda x: torch.tensor(x, dtype=torch.float32) * 2)(np.array([1.0, NAN]))
     expect_input(origin, "x", (1,))
 
@@ -266,3 +266,17 @@ def test_sparse_operands_are_followed_by_array(torch):
             return y.to_sparse() @ x
 
     expect(ac.locate(f)(-torch.ones(2, 2)), exact=False)
+
+
+def test_a_number_that_was_only_logged_is_not_blamed(torch):
+    def f(x):
+        x.log().mean().item()
+        scale = np.sqrt(x.numpy()).sum()  # ORIGIN
+        return x * float(scale)
+
+    expect(ac.locate(f)(torch.tensor([-1.0, 2.0])), exact=False)
+
+
+def test_a_lazy_module(torch):
+    assert ac.locate(torch.nn.LazyLinear(2))(torch.ones(2)) is None
+    assert ac.guard(torch.nn.LazyLinear(2))(torch.ones(2)).shape == (2,)

@@ -259,3 +259,55 @@ def test_bad_arguments():
         ac.watch(np.ones(2))
     with pytest.raises(RuntimeError, match="not been started"):
         ac.watch().stop()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.needs(n)) for n in ("numpy", "torch")]
+)
+@pytest.mark.parametrize("past", ["empty", "mask"])
+def test_what_memory_held_before_excuses_nothing(name, past):
+    library = Library(name)
+    xp = library.xp
+
+    def divided(x):
+        y = xp.empty_like(x) if past == "empty" else xp.where(x > 1, -INF, x)
+        y[...] = x
+        y /= 0
+        return xp.tanh(y)
+
+    def cast(x):
+        y = xp.empty_like(x, dtype=xp.float16)
+        y[:] = x * 1e5
+        return xp.tanh(y)
+
+    assert "op=div" in str(failure(ac.watch(divided), library.array([1, 2])))
+    assert "float16" in str(failure(ac.watch(cast), library.array([1, 2])))
+
+
+def test_a_number_that_overflowed_in_python_is_no_mask(library):
+    fill = -1e200 * 1e200
+    if library.mode == "":
+        xp, x = library.xp, library.array([1, -2])
+        assert ac.watch(lambda x: xp.exp(xp.where(x > 0, x, fill)))(x)[1] == 0
+        watched = ac.watch(lambda x: xp.tanh(x * fill))
+        assert "op=mul" in str(failure(watched, x))
+
+
+def test_a_mask_does_not_hide_what_was_written_unseen():
+    def f(x):
+        y = x * 0
+        y[0] = -np.inf
+        np.asarray(y)[1] = NAN
+        return y
+
+    assert "tensor=result" in str(failure(ac.watch(f), np.ones(2)))
+    assert ac.watch(lambda x: np.diff(np.r_[-np.inf, x, np.inf] > 0))(np.ones(2))[0]
+
+
+@pytest.mark.needs("ecosystem")
+def test_scipy_s_own_masks_raise_no_alarm():
+    from scipy import special, stats
+
+    x = np.array([1.0, 2, 0])
+    assert ac.watch(special.logsumexp)(x) == special.logsumexp(x)
+    failure(ac.watch(lambda x: x.sum() - stats.expon.logpdf(-x).sum()), x)

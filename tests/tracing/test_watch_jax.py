@@ -190,3 +190,8 @@ def test_explicit_sharding(jax, jnp):
         watched = ac.watch(jax.jit(lambda x: jnp.tanh(1 / x)))
         assert watched(x + 1).sharding == x.sharding
         assert "op=div" in str(failure(watched, x))
+
+
+def test_an_empty_segment_is_a_mask(jax, jnp):
+    f = ac.watch(lambda x: jnp.exp(jax.ops.segment_max(x, jnp.array([0, 0]), 2)))
+    assert f(jnp.zeros(2)).tolist() == [1, 0]

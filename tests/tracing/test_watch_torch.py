@@ -127,7 +127,7 @@ def test_options_that_are_set_inside_apply(torch, tmp_path):
 
 
 def test_what_has_no_values_is_a_warning(torch):
-    with pytest.warns(RuntimeWarning, match="output of ones.*meta tensor"), ac.watch():
+    with pytest.warns(RuntimeWarning, match="meta tensors have no values"), ac.watch():
         torch.ones(2, device="meta")
 
 
@@ -136,3 +136,25 @@ def test_checks_and_probes_inside(torch):
     with ac.watch():
         ac.probe(x * 2).sum().backward()
         assert ac.check(x.grad).max == 2
+
+
+def test_a_model_that_is_made_inside_is_checked_as_any_other(torch):
+    def step():
+        model = torch.nn.Linear(2, 1)
+        (model(torch.ones(2)).sum() * 1e30).backward()
+        torch.optim.SGD(model.parameters(), 1e30).step()
+
+    assert "tensor=optimizer" in str(failure(ac.watch(step)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_higher_derivatives_and_torchscript(torch):
+    def second(x):
+        (first,) = torch.autograd.grad(x.abs().sum(), x, create_graph=True)
+        return torch.autograd.grad((first * x).sum(), x)[0]
+
+    x = torch.tensor([1.0, -2.0], requires_grad=True)
+    assert ac.watch(second)(x).tolist() == [1, -1]
+    assert ac.locate(torch.func.jacfwd(lambda x: x * 2))(x) is None
+    script = torch.jit.trace(lambda x: x.log(), torch.ones(2))
+    assert "op=log" in str(failure(ac.watch(script), x))

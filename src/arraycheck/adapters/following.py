@@ -164,9 +164,14 @@ class Following(Hooks):
         elementwise: bool,
     ) -> Call:
         operands: list[Any] = []
-        template = hollowed(
-            (args, kwargs), lambda x: self._is_array(x) or type(x) in (float, complex), operands
-        )
+        numbers = (int, float, complex) if elementwise else (float, complex)
+
+        def is_operand(x: Any) -> bool:
+            return self._is_array(x) or type(x) in numbers
+
+        positional = hollowed(args, is_operand, operands)
+        inputs = len(operands)
+        template = positional, hollowed(kwargs, is_operand, operands)
         updates = [i for i, x in enumerate(operands) if any(x is w for w in writes)]
         pick = max if "out" in kwargs else min  # an operand may be given as `out` too
         firsts = [pick(i for i in updates if operands[i] is w) for w in writes]
@@ -176,7 +181,10 @@ class Following(Hooks):
             return self._outputs(function(*args, **kwargs), [others[i] for i in firsts])
 
         kind = _KINDS.get(op, Kind.COMPUTES)
-        return Call(self, op, kind, operands, rerun, self.where, updates, writes, elementwise)
+        call = Call(self, op, kind, operands, rerun, self.where, updates, writes)
+        if elementwise and inputs <= len(args):  # a list gives an operand for each element
+            call.elementwise, call.unread = True, len(operands) - inputs
+        return call
 
 
 def _quietly() -> Any:
@@ -223,7 +231,7 @@ def add_hooks(cls: Any, hooks: Following) -> None:
             inputs,
             kwargs,
             written=inputs[0] if how == "at" else (),
-            elementwise=how == "__call__" and ufunc.signature is None and not kwargs,
+            elementwise=how == "__call__" and ufunc.signature is None,
         )
 
     def array_function(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

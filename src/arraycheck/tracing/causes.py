@@ -27,8 +27,8 @@ _GROWING = re.compile(r"exp|sinh|cosh|pow|square|mul|add|sub|sum|prod|mm|dot|con
 _STEEP_AT_ZERO = re.compile(r"sqrt|norm|std|hypot|dist|\*\* ?0?\.5|pow")
 
 WHERE = (
-    "a `where` discards the value but not its derivative, and 0 times Inf or NaN is NaN. Guard "
-    "the input too: where(ok, f(where(ok, x, safe)), other)"
+    "a `where`, a clamp or a zero weight drops a value but not its derivative, and 0 * Inf is "
+    "NaN. Keep the input safe too: where(ok, f(where(ok, x, safe)), other)"
 )
 ROOT = (
     "sqrt, and so a norm, has no finite derivative at 0, even if a `where` drops the result. Add "

@@ -9,7 +9,7 @@ from typing import Any
 from ..core import display
 from . import causes, values
 from .experiment import aligned
-from .frames import Where
+from .frames import CUSTOM_RULE, Where
 from .hooks import Kind
 from .origin import Excerpt, Operand, Origin, Step
 from .records import Given, Glimpse, LostError, Unseen
@@ -24,6 +24,7 @@ def explain(finding: Finding, tape: Tape, destination: str, fallback: Where) -> 
     doubts = list(tape.doubts)
     turn = next((i for i, hop in enumerate(hops) if hop.kind == "nan"), None)
     if finding.deliberate and finding.kind != "nan" and turn is not None:
+        value = values.SHOWN[hops[turn - 1].kind] if turn else value
         origin = _at_hop(hops[turn:], causes.of_mask(_facts(hops[turn]), value, _mask(finding)))
     elif end is None:
         origin = _at_hop(hops, _cause(hops[0]))
@@ -83,7 +84,8 @@ def _values(hop: Hop) -> list[Any]:
 
 
 def _facts(hop: Hop) -> causes.Facts:
-    node, found = hop.node, _values(hop)
+    node = hop.node
+    found = _values(hop)[: len(node.operands) - node.call.unread]
     output = node.outputs[hop.made.slot]
     assert output is not None
     complete = node.call.elementwise and all(value is not None for value in found)
@@ -111,10 +113,16 @@ def _at_hop(hops: list[Hop], cause: causes.Cause) -> Origin:
     phase, shown = where.phase, first.kind
     if phase == "backward" or (backward and _is_derived_ahead(hops)):
         phase = "backward"
-        reason += f", in the derivative of {where.derivative_of or 'this line'}"
-        if cause.at_zero and causes.is_steep_at_zero(where.derivative_of, _span(where)):
+        is_custom = where.derivative_of == CUSTOM_RULE
+        subject = f"the derivative of {where.derivative_of or 'this line'}"
+        reason += f", in {CUSTOM_RULE if is_custom else subject}"
+        if (
+            not is_custom
+            and cause.at_zero
+            and causes.is_steep_at_zero(where.derivative_of, _span(where))
+        ):
             remedy = causes.ROOT
-        elif discarded and "custom" not in (where.derivative_of or ""):
+        elif discarded and not is_custom:
             remedy = causes.WHERE
     elif discarded and any(hop.node.where.same_line(where) for hop in backward):
         phase, remedy, shown = "backward", causes.WHERE, backward[0].kind
@@ -128,6 +136,7 @@ def _at_hop(hops: list[Hop], cause: causes.Cause) -> Origin:
         if operand.stats is not None
     ]
     origin = _at(where, first.node.call.op, reason, shown, hops)
+    del operands[len(operands) - first.node.call.unread :]
     return dataclasses.replace(
         origin, phase=phase, remedy=remedy, index=first.element, operands=tuple(operands)
     )

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -15,8 +17,11 @@ from ..reporting.site import Site
 # Code and the offset of its running instruction. Lines are worked out only when they are shown.
 Frame = tuple[CodeType, int]
 
+CUSTOM_RULE = "hand-written backward code"  # as `Where.derivative_of`
+
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+_SPELT_OUT = re.compile(r"(?<![a-z])(nan|inf(inity)?)(?![a-z])", re.IGNORECASE)
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 
 
@@ -64,6 +69,13 @@ class Where(NamedTuple):
             if any(folder in file for folder in _INSTALLED) and not is_ours(file):
                 return position(*frame)
         return None
+
+    def has_literal(self) -> bool:
+        """Whether a non-finite number here was written out, and not computed out of sight."""
+        line = self.line()
+        text = linecache.getline(line.filename, line.lineno) if line else ""
+        # With no source to read, as at a prompt, it is taken to be.
+        return bool(self.compiled or not text or self.in_library() or _SPELT_OUT.search(text))
 
     def site(self, op: str | None) -> Site:
         """Return what a log line says of it."""

@@ -42,6 +42,7 @@ class Call:
     updates: Sequence[int] = ()  # the positions of the operands that it overwrites
     writes: Sequence[Any] = ()  # every array that it overwrites, whether it reads it or not
     elementwise: bool = False
+    unread: int = 0  # how many of the last operands only say where the outputs go
     random: bool = False
     bookkeeping: bool = False  # what it overwrites has no bearing on the values that it returns
     state: Any = None  # for the listener, from `before` to `after`
@@ -122,6 +123,10 @@ class Hooks:
         """Whether `x` is an array of a dtype that may hold NaN."""
         raise NotImplementedError
 
+    def is_placeholder(self, x: Any) -> bool:
+        """Whether `x` has a shape and, on purpose, no values."""
+        return False
+
     def memory(self, x: Any) -> tuple[Any, Place | None]:
         """Return what owns the memory of `x`, and if it can be written to, where `x` is in it."""
         return x, None
@@ -155,6 +160,10 @@ class Hooks:
     def version(self, x: Any) -> object:
         """Return something that changes when `x` is written to, if that is cheap."""
         return None
+
+    def is_bookkeeping(self, name: str) -> bool:
+        """Whether an array of this path is a running statistic, which a replay can undo."""
+        return False
 
     def spare(self, arrays: list[Any], *, scarce: bool) -> list[Callable[[], Any] | None]:
         """Return what gives back each array that a call may use up, or None for the others.
@@ -192,8 +201,11 @@ class Hooks:
         """If `fn` is compiled, and so safe to call again, return what makes it run as Python."""
         return None
 
-    def failure(self, error: Exception) -> Exception | None:
-        """Return the failed check that the library has wrapped in `error`, if it has."""
+    def failure(self, error: Exception, last: Exception | None) -> Exception | None:
+        """Return the failed check that the library has wrapped in `error`, if it has.
+
+        `last` is the last that a listener raised.
+        """
         return None
 
 

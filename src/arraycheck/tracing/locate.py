@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec
 
@@ -24,7 +23,7 @@ from .values import Index
 
 P = ParamSpec("P")
 
-_MAX_TRAILS = 8
+_MAX_TRAILS = 8  # of infinities, each of which may turn out to be a mask
 _MAX_UNCOMPILED = 20_000  # operations
 
 
@@ -117,7 +116,7 @@ def search(
     """Follow the result's non-finite values back, until one is found that is not a mask."""
     found = None
     finder, fallback = Search(tape, allowed), _definition(fn)
-    starts = list(itertools.islice(_starts(tape, result, measured, allowed), _MAX_TRAILS))
+    starts = list(_starts(tape, result, measured, allowed))
     tape.searching = True
     with options(level="off"):
         for name, source, index, kind in starts:
@@ -136,15 +135,20 @@ def _starts(
     """Yield an element of each kind in each array. A loss, being smallest, has the shortest way."""
     arrays = values.leaves(result)
     leaves = measured.leaves if measured._is_tree else {"": measured}
-    for kinds in (("nan",), ("+inf", "-inf")):
-        for path, s in sorted(leaves.items(), key=lambda item: item[1].size):
-            for kind in kinds:
-                if kind not in allowed and values.count_of(s, kind):
-                    x, index = arrays[path], s.first_bad or ()
-                    hooks = hooks_for(x)
-                    if hooks is not None and values.count_of(s, kind) < s.num_nan + s.num_inf:
-                        index = values.first_of(hooks.to_host(x), kind)
-                    yield s.name, tape.pinned.get(path) or tape.source_of(hooks, x, s), index, kind
+    infinities = 0
+    for path, s in sorted(leaves.items(), key=lambda item: item[1].size):
+        for kind in values.KINDS:
+            if kind in allowed or not values.count_of(s, kind):
+                continue
+            infinities += kind != "nan"
+            if kind == "nan" or infinities <= _MAX_TRAILS:
+                x, index = arrays[path], s.first_bad or ()
+                hooks = hooks_for(x)
+                if hooks is not None and values.count_of(s, kind) < s.num_nan + s.num_inf:
+                    index = values.first_of(hooks.to_host(x), kind)
+                yield s.name, tape.pinned.get(path) or tape.source_of(hooks, x, s), index, kind
+            if kind == "nan":  # which is never deliberate, so the search ends there
+                return
 
 
 def _definition(fn: Any) -> Where:

@@ -143,6 +143,8 @@ class Origin:
 
 def exactly(value: Any, dtype: str | None = None) -> str:
     """Write a scalar briefly, but never so that it seems to be 1 when it is not."""
+    if isinstance(value, int):
+        return str(value)
     if isinstance(value, complex):
         return f"{value:.4g}"
     if value != value or abs(value) == float("inf"):

@@ -1,6 +1,7 @@
 """Running a failed call again on the tape, if that can be done truthfully and without harm."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from ..core.stats import Stats
 from ..measuring import open_leaves
 from ..reporting.options import Options
-from . import locate, results
+from . import locate, results, values
 from .hooks import Call, Hooks, all_hooks
 from .memory import ByOwner
 from .origin import Origin
@@ -32,7 +33,7 @@ class _Replay(Tape):
 
     def __init__(self, limit: int, leaves: Sequence[Leaf], snapshot: Snapshot) -> None:
         super().__init__(limit, leaves)
-        self._names = {id(h.memory(leaf.value)[0]): leaf.name for h, leaf in snapshot.arrays}
+        self.names = {id(h.memory(leaf.value)[0]): leaf.name for h, leaf in snapshot.arrays}
         self._made: ByOwner[bool] = ByOwner()
         self.undo: dict[int, tuple[Hooks, Any, Any]] = {}
 
@@ -41,10 +42,11 @@ class _Replay(Tape):
         for x in call.writes:
             owner = hooks.memory(x)[0]
             # Where the hooks do not see every array made, the known inputs are protected instead.
-            if self._made.get(owner) or not (hooks.sees_every_write or id(owner) in self._names):
+            if self._made.get(owner) or not (hooks.sees_every_write or id(owner) in self.names):
                 continue
-            if not (call.bookkeeping or call.where().phase == "backward"):
-                raise _ChangesInputError(self._names.get(id(owner)))
+            is_gradient = id(owner) not in self.names and call.where().phase == "backward"
+            if not (call.bookkeeping or is_gradient):
+                raise _ChangesInputError(self.names.get(id(owner)))
             if id(owner) not in self.undo:
                 self.undo[id(owner)] = hooks, x, hooks.copy(x)
         super().before(call)
@@ -53,7 +55,7 @@ class _Replay(Tape):
         for x in outputs:
             if x is not None and not any(x is written for written in call.writes):
                 owner = call.hooks.memory(x)[0]
-                if id(owner) not in self._names:
+                if id(owner) not in self.names:
                     self._made.put(owner, True)
         super().after(call, outputs)
 
@@ -64,12 +66,13 @@ def replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origi
     for hooks, leaf in changed:
         if hooks.is_spent(leaf.value):
             return _cannot(f"'{leaf.name}' was donated for the first time in this call")
-        if not hooks.sees_every_write:
+        if not hooks.is_bookkeeping(leaf.name):
             return _changed(leaf.name)
     with snapshot.rewound() as reach, contextlib.ExitStack() as stack:
         tape = _Replay(settings.max_tape_bytes, reach.leaves, snapshot)
         stack.callback(tape.close)
         stack.callback(_undo, tape)
+        witnesses = _witnesses(snapshot, settings.max_tape_bytes)
         try:
             with contextlib.ExitStack() as during:
                 during.enter_context(warnings.catch_warnings(action="ignore"))
@@ -83,6 +86,12 @@ def replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origi
             if "read-only" in str(error):
                 return _changed(None)
             return _cannot(f"the second call raised {error!r}")
+        for hooks, leaf, before, copy in witnesses:
+            x = leaf.value
+            if id(hooks.memory(x)[0]) not in tape.undo and values.measured(x) != before:
+                if copy is not None:
+                    hooks.overwrite(x, copy)
+                return _changed(leaf.name)
         for hooks, leaf in changed:
             if id(hooks.memory(leaf.value)[0]) not in tape.undo:
                 return _changed(leaf.name)
@@ -95,10 +104,22 @@ def replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origi
         if found is None:
             return None
         origin, finding = found
-        stale = {leaf.name for _, leaf in changed} | {tape._names.get(key) for key in tape.undo}
+        stale = {leaf.name for _, leaf in changed} | {tape.names.get(key) for key in tape.undo}
         if isinstance(finding.end, Given) and finding.end.name in stale:
             return _changed(finding.end.name)
         return locate.with_rule(origin, finding, reach, settings)
+
+
+def _witnesses(snapshot: Snapshot, room: int) -> list[tuple[Hooks, Leaf, Stats | None, Any]]:
+    """Measure the inputs that could be written to unseen, and copy as many as there is room for."""
+    found = []
+    for hooks, leaf in snapshot.arrays:
+        place = None if hooks.is_spent(leaf.value) else hooks.memory(leaf.value)[1]
+        if hooks.sees_every_write and place is not None:
+            room -= math.prod(place.shape) * place.itemsize
+            copy = hooks.copy(leaf.value) if room >= 0 else None
+            found.append((hooks, leaf, values.measured(leaf.value), copy))
+    return found
 
 
 def _undo(tape: _Replay) -> None:

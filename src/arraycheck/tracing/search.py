@@ -1,7 +1,5 @@
 """Following one non-finite element back to the operation that made it, with no rule for each."""
 
-import linecache
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,8 +10,6 @@ from .hooks import Kind
 from .records import Given, Glimpse, Lead, Link, LostError, Made, Node, Source, Unseen
 from .tape import Tape
 from .values import Index
-
-_SPELT_OUT = re.compile(r"(?<![a-z])(nan|inf(inity)?)(?![a-z])", re.IGNORECASE)
 
 
 class Hop(NamedTuple):
@@ -103,7 +99,7 @@ class Search:
         if kind not in lost.latest:
             return None
         lead, s, is_only_number = lost.latest[kind]
-        if s is not None and s.size > s.num_nan + s.num_inf and values.alike(s, lost.stats):
+        if s is not None and s.norm and values.alike(s, lost.stats):
             return lead[0], index  # that array itself, handed to another library
         if not is_only_number:
             line = reader and reader.line()
@@ -148,11 +144,7 @@ def _is_literal(source: Unseen, reader: Where | None) -> bool:
     """Whether an operand was written in the program, and not computed out of sight."""
     if reader is None:
         return False
-    if not source.is_number:
-        return values.is_mask(source.stats)
-    line = reader.line()
-    text = linecache.getline(line.filename, line.lineno) if line else ""
-    return bool(reader.in_library() or reader.compiled or _SPELT_OUT.search(text))
+    return reader.has_literal() if source.is_number else values.is_mask(source.stats)
 
 
 def _source(node: Node, culprit: Culprit) -> Any:

@@ -76,13 +76,16 @@ def run(
 
 
 @contextlib.contextmanager
-def clean_failures() -> Iterator[None]:
-    """Raise a check that failed in compiled code as itself, not as the library's own error."""
+def clean_failures(last: Callable[[], Exception | None] = lambda: None) -> Iterator[None]:
+    """Raise a check that failed in compiled code as itself, not as the library's own error.
+
+    `last` gives a failure that was raised from a hook.
+    """
     try:
         yield
     except Exception as error:
         for hooks in all_hooks():
-            if (failure := hooks.failure(error)) is not None:
+            if (failure := hooks.failure(error, last())) is not None:
                 with contextlib.suppress(FloatingPointError):
                     pending.deliver()  # or it would be raised a second time
                 raise failure from None

@@ -92,6 +92,7 @@ class Tape(Listener):
         self.glimpses = [*others[1 - _MAX_GLIMPSES :], glimpse]
         kinds = ("nan",) if kind == "nan" else ("+inf", "-inf")
         self.latest = self.latest | dict.fromkeys(kinds, Sighting((glimpse, ())))
+        self._numbers = self._numbers | {k: self.latest[k] for k in kinds if k in self._numbers}
 
     def before(self, call: Call) -> None:
         """Copy what is about to be overwritten, if it is on the tape or may come to be."""
@@ -232,8 +233,7 @@ class Tape(Listener):
         latest = self.latest | self._numbers if values.is_number(x) else self.latest
         # What the search finds inside a program was there before anything that it has seen.
         unseen: Source = Unseen(s, values.is_number(x), {} if self.searching else latest)
-        # It may be a copy of an input, as when a NumPy array is handed to JAX.
-        unseen = next((given for given in self.inputs if values.alike(given.stats, s)), unseen)
+        unseen = self._as_input(s) or unseen
         if hooks is None or values.is_number(x):
             return unseen
         owner, place = hooks.memory(x)
@@ -260,6 +260,22 @@ class Tape(Listener):
         """Return the source of the last non-finite values in an array's memory, if it had any."""
         memory = None if values.is_number(x) else self._memory.get(hooks.memory(x)[0])
         return memory.last.source if memory and memory.last else None
+
+    def _as_input(self, s: Stats) -> Source | None:
+        """Return the input that an array is a copy of, as when one of NumPy's is handed to JAX."""
+        twins = [given for given in self.inputs if values.alike(given.stats, s)]
+        # With no finite values to go by, it may as well be what was computed last.
+        computed = not self.searching and any(values.count_of(s, kind) for kind in self.latest)
+        if not twins or (computed and not s.norm):
+            return None
+        if len(twins) == 1:
+            return twins[0]
+
+        def first(index: Index, kind: str) -> Lead:
+            self.doubts.append(f"it may also be '{twins[1].name}', which looks the same")
+            return twins[0], index
+
+        return Link(first)
 
     def _memory_of(self, owner: Any) -> _Memory:
         if (memory := self._memory.get(owner)) is None:
@@ -338,7 +354,7 @@ def _saturating(
         return None
     if output.num_nan < output.size or any(s is None or s.dtype == "bool" for s in operands):
         return None
-    for position, s in enumerate(operands):
+    for position, s in enumerate(operands[: len(operands) - call.unread]):
         if s is not None and s.shape == output.shape and s.num_nan == s.size:
             return position
     return None

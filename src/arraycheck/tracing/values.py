@@ -1,6 +1,7 @@
 """The kinds of non-finite value, and which arrays of them are there on purpose."""
 
 import cmath
+import functools
 import math
 from collections.abc import Container
 from typing import Any
@@ -23,8 +24,14 @@ SHOWN = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
 
 
 def is_number(x: Any) -> bool:
-    """Whether `x` is a Python float or complex, and not an array's scalar."""
-    return isinstance(x, (float, complex)) and not isinstance(x, np.generic)
+    """Whether `x` is a Python number, and not an array's scalar."""
+    return isinstance(x, (int, float, complex)) and not isinstance(x, np.generic)
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    """Name any library's dtype."""
+    return str(dtype).rpartition(".")[2]
 
 
 def kind_of(value: Any) -> str | None:

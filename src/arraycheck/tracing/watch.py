@@ -66,7 +66,7 @@ class Watch:
             if self._is_off():
                 return fn(*args, **kwargs)
             listener = self._listener()
-            with session.clean_failures():
+            with session.clean_failures(lambda: listener.failure):
                 reach = Reach(fn, args, kwargs, captured=False)
                 result = session.run(reach, listener, listener.check_result, captured=False)
                 pending.deliver()
@@ -104,6 +104,8 @@ def _warn_of_gaps(listener: Watching, hint: str, depth: int) -> None:
     ]
     if not listener.seen:
         problems.append(f"arraycheck.watch saw no operation: {hint}")
+    elif not listener.checked and listener.had_placeholders:
+        problems.append("arraycheck.watch checked no operation: meta tensors have no values")
     elif not listener.checked and listener.selection != Selection(None, ()):
         problems.append("arraycheck.watch checked no operation: include and exclude left none")
     for problem in problems:

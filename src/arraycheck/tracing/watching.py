@@ -91,12 +91,6 @@ def _takes(selection: Selection, op: str, scope: str, classes: tuple[str, ...]) 
     )
 
 
-@functools.cache
-def dtype_name(dtype: Any) -> str:
-    """Name any library's dtype."""
-    return str(dtype).rpartition(".")[2]
-
-
 class Watching(Listener):
     """One stretch of watching."""
 
@@ -105,8 +99,9 @@ class Watching(Listener):
     ) -> None:
         self.options, self.selection, self.counts = options, selection, counts
         self.marks = Marks()
-        self.seen = self.checked = False
+        self.seen = self.checked = self.had_placeholders = False
         self.unreadable: dict[str, str] = {}  # by operation, why its output could not be read
+        self.failure: NonFiniteError | None = None  # the last, should a library wrap it
         self._sound: dict[int, Any] = {}
 
     def note_sound(self, arrays: Sequence[Any]) -> None:
@@ -123,7 +118,7 @@ class Watching(Listener):
 
     def viewed(self, op: str, output: Any) -> None:
         """Count it."""
-        self.counts[op, dtype_name(output.dtype)] += 1
+        self.counts[op, values.dtype_name(output.dtype)] += 1
 
     def minds_writes(self) -> bool:
         """Whether an operand that is overwritten may be needed."""
@@ -150,7 +145,7 @@ class Watching(Listener):
             position: hooks.copy(x)
             for position in call.updates
             for x in [call.operands[position]]
-            if dumps or self.marks.get(hooks, x) is Mark.MASK
+            if dumps or self.marks.get(hooks, x) in (Mark.MASK, Mark.UNSEEN)
         }
 
     def after(self, call: Call, outputs: Sequence[Any]) -> None:
@@ -160,6 +155,9 @@ class Watching(Listener):
         if not arrays:
             return
         self.viewed(call.op, arrays[0][1])
+        if hooks.is_placeholder(arrays[0][1]):
+            self.had_placeholders = True
+            return
         taken = self.selection.takes(call.op, call.where)
         self.checked |= taken
         silent = call.kind in (Kind.EXTRACTS, Kind.IMPORTS) or not taken
@@ -178,16 +176,17 @@ class Watching(Listener):
                 continue
             mark = None
             if not s.ok and call.kind is not Kind.IMPORTS:
-                mark = self.marks.judge(call, call.state or {}, slot, s, options.allow)
+                mark = self.marks.judge(call, slot, s, options.allow)
                 if mark is not Mark.REPORTED or not silent:
                     self.marks.put(hooks, x, mark)
             if silent or (mark is not Mark.REPORTED and options.level not in _LOG_SOUND_ARRAYS):
                 continue
             earlier = call.state or {}
             operands = [earlier.get(i, operand) for i, operand in enumerate(call.operands)]
-            excused = mark in (Mark.MASK, Mark.BLANK)
+            excused = mark not in (None, Mark.REPORTED)
             error = tell(s, x, call.op, call.where(), operands, options, excused=excused)
             if error is not None:
+                self.failure = NonFiniteError(error.args[0], error.stats)
                 raise error
 
     def check_result(self, result: Any) -> None:
@@ -200,7 +199,9 @@ class Watching(Listener):
             if s is None or not offends(s, options.allow):
                 continue
             hooks = hooks_for(x)
-            if hooks is None or self.marks.get(hooks, x) not in (Mark.MASK, Mark.REPORTED):
+            mark = hooks and self.marks.get(hooks, x)
+            told = mark is Mark.REPORTED and options.level != "abort"
+            if not (told or (mark is Mark.MASK and not s.num_nan)):
                 named = Where(tuple(frames.current()), scope=join("result", path))
                 if (error := tell(s, x, None, named, None, options, excused=False)) is not None:
                     raise error

@@ -12,7 +12,7 @@ from jax.extend.core import DropVar, Literal, Var, jaxpr_as_fun, new_jaxpr_eqn
 
 from ...reporting.options import Options
 from ...tracing import values
-from ...tracing.watching import Selection, dtype_name
+from ...tracing.watching import Selection
 from . import equations
 from .equations import CALLS, CARRIES, MOVES, PICKS, Context, is_inexact
 from .gates import Excuse, Inbox, Spot, alarm_p, any_suspect, watch_p
@@ -246,7 +246,7 @@ class Editor:
             else:
                 results = [stays_masked(op, masked)] * len(outvars)
                 if outvars and hasattr(outvars[0].aval, "dtype") and not context.is_a_check():
-                    self.counts[op, dtype_name(outvars[0].aval.dtype)] += times
+                    self.counts[op, values.dtype_name(outvars[0].aval.dtype)] += times
                     spot = self.spots(op, avals, outvars[0].aval, masked, context)
             body.eqns.append(eqn)
             for old, output, is_masked in zip(originals, outvars, results, strict=True):

@@ -27,10 +27,13 @@ MOVES = frozenset(
 # These can make no infinity, but are checked since they may choose a literal NaN.
 PICKS = frozenset(
     """abs clamp cummax cummin gather max min neg pmax pmin reduce_max reduce_min
-    reduce_window_max reduce_window_min select_n""".split()
+    reduce_window_max reduce_window_min scatter-max scatter-min scatter_max scatter_min
+    select_n""".split()
 )
 # Through these a mask stays infinite, while other elements may overflow.
-CARRIES = frozenset("add add_any convert_element_type cumsum div mul reduce_sum sub".split())
+CARRIES = frozenset(
+    "add add_any convert_element_type cumsum div mul reduce_sum scatter-add scatter_add sub".split()
+)
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh cbrt convert_element_type cos cosh
     digamma div erf erf_inv erfc exp exp2 expm1 integer_pow lgamma log log1p logistic max min mul
@@ -100,7 +103,7 @@ class Context(NamedTuple):
         """Describe it for any library."""
         phase, scope, linearized = _read_names(self.names)
         in_rule = self.is_custom and phase == "backward"
-        function = "a custom_vjp" if in_rule else self.function and self.function.lstrip("_")
+        function = frames.CUSTOM_RULE if in_rule else self.function and self.function.lstrip("_")
         return Where(
             self.frames, phase, scope, (), self.iteration, function, linearized, self.compiled,
             hides_rule=in_rule and self.compiled,

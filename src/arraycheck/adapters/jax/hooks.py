@@ -201,7 +201,7 @@ class JaxHooks(Hooks):
     def uncompiled(self, fn: Any) -> contextlib.AbstractContextManager[Any] | None:
         return jax.disable_jit() if isinstance(fn, type(_copy_all)) else None
 
-    def failure(self, error: Exception) -> Exception | None:
+    def failure(self, error: Exception, last: Exception | None) -> Exception | None:
         return delivery.behind(error)
 
 

@@ -6,7 +6,7 @@ again with a check on each operation, which is slow to compile.
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +16,11 @@ from ...reporting.allow import offends
 from ...tracing import values
 from ...tracing.hooks import Hooks
 from ...tracing.masks import Mark
-from ...tracing.watching import Watching, dtype_name
+from ...tracing.watching import Watching
 from . import equations
+from .calls import is_constant
 from .editing import Editor, is_literal_mask, is_unconstrained, stays_masked
-from .equations import Context, bound, is_inexact
+from .equations import MOVES, PICKS, Context, bound, is_inexact
 from .gates import Inbox, watch_p
 
 _MAX_EDITS = 256  # of one jaxpr
@@ -90,10 +91,16 @@ class Program:
     def _masked(self, suspects: Any) -> list[bool]:
         if not (suspects or self.listener.marks) and all(map(_is_array, self.operands)):
             return [False] * len(self.operands)
-        return [
+        masked = [
             _is_masked(self.hooks, self.listener, x, i in suspects)
             for i, x in enumerate(self.operands)
         ]
+        numbers = [
+            is_masked and is_constant(x) for x, is_masked in zip(self.operands, masked, strict=True)
+        ]
+        if any(numbers) and not (_only_selects(self.jaxprs) or self.context.where().has_literal()):
+            return [a and not b for a, b in zip(masked, numbers, strict=True)]
+        return masked
 
     def _counted(self, edit: _Edit) -> _Edit:
         self.listener.counts.update(edit.editor.counts)
@@ -184,7 +191,7 @@ def stage_check(
         return outputs
     masked = [_is_masked(hooks, listener, x, True) for x in operands]
     editor = Editor(listener.options(), listener.selection, None)
-    listener.counts[op, dtype_name(outputs[0].dtype)] += 1
+    listener.counts[op, values.dtype_name(outputs[0].dtype)] += 1
     if due := editor.spots(op, list(map(jax.typeof, operands)), outputs[0], masked, context):
         listener.checked, others = True, [operands[i] for i in due[1]]
         outputs = [
@@ -192,6 +199,17 @@ def stage_check(
         ]
     _mark_masks(hooks, listener, outputs, [stays_masked(op, masked)] * len(outputs))
     return outputs
+
+
+def _only_selects(jaxprs: Iterable[Any]) -> bool:
+    """Whether programs do no arithmetic, so that an infinite number can only be a filling."""
+    return all(
+        _only_selects(jaxprs_in_params(eqn.params))
+        if eqn.primitive.name in equations.PROGRAMS
+        else eqn.primitive.name in {*MOVES, *PICKS, "convert_element_type"}
+        for jaxpr in jaxprs
+        for eqn in jaxpr.eqns
+    )
 
 
 def _is_array(x: Any) -> bool:

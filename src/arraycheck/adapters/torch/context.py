@@ -71,6 +71,8 @@ class Context:
             return Where(frames.outside(stack, _TORCH), "backward", sure=inside)
         # A hook, or the backward method of a Function, has lines of its own.
         forward, earlier, (scope, classes) = thread.node
+        if any(map(frames.is_users, files[:depth])):
+            forward = frames.CUSTOM_RULE
         both = frames.outside([*stack[:depth], *earlier], _TORCH)
         return Where(both, "backward", scope, classes, derivative_of=forward)
 

@@ -72,10 +72,6 @@ def _outputs(operation: Operation, result: Any, writes: Sequence[Any]) -> list[A
     return outputs + [x for x in writes if id(x) not in returned]
 
 
-def _is_operand(x: Any) -> bool:
-    return isinstance(x, (torch.Tensor, float, complex))
-
-
 class _Scratch:
     """The place of an argument that is written and not read."""
 
@@ -86,6 +82,11 @@ class _Scratch:
 def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: Context) -> Call:
     written, writes = _written(operation, args), _writes(operation, args, kwargs)
     bookkeeping = operation.is_batch_norm
+    numbers = (int, float, complex) if operation.elementwise else (float, complex)
+
+    def is_operand(x: Any) -> bool:
+        return isinstance(x, torch.Tensor) or type(x) in numbers
+
     operands: list[Any] = []
     updates: list[int] = []
     template: dict[int | str, Any] = {}
@@ -98,7 +99,7 @@ def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: 
             template[key] = _Scratch(argument)
             continue
         start = len(operands)
-        template[key] = hollowed(argument, _is_operand, operands)
+        template[key] = hollowed(argument, is_operand, operands)
         if key in written:
             updates += range(start, len(operands))
 
@@ -120,11 +121,10 @@ def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: 
     where = functools.partial(context.where, operation.name)
     if writes and operation.name == "add_" and not writes[0].ndim:  # its count of batches
         bookkeeping = any("BatchNorm" in name for name in where().classes[-1:])
-    elementwise, random = operation.elementwise, operation.random
-    return Call(
-        HOOKS, operation.name, kind, operands, rerun, where, updates, writes, elementwise, random,
-        bookkeeping,
-    )  # fmt: skip
+    call = Call(HOOKS, operation.name, kind, operands, rerun, where, updates, writes)
+    call.elementwise, call.random = operation.elementwise, operation.random
+    call.bookkeeping = bookkeeping
+    return call
 
 
 @contextlib.contextmanager
@@ -154,8 +154,14 @@ class TorchHooks(Hooks):
         with context.following(), _Mode(listener, context):
             yield
 
+    def is_array(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and not torch.nn.parameter.is_lazy(x)
+
     def is_inexact(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor) and (x.dtype.is_floating_point or x.dtype.is_complex)
+
+    def is_placeholder(self, x: Any) -> bool:
+        return bool(x.is_meta)
 
     def memory(self, x: Any) -> tuple[Any, Place | None]:
         plain = isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
@@ -195,7 +201,15 @@ class TorchHooks(Hooks):
         return kind(x, like.requires_grad)
 
     def version(self, x: Any) -> object:
-        return x._version if isinstance(x, torch.Tensor) and not x.is_inference() else None
+        # Assigning to `data` leaves the version as it is.
+        storage = self.memory(x)[0]
+        return None if x.is_inference() else x._version, storage is not x and storage.data_ptr()
+
+    def is_bookkeeping(self, name: str) -> bool:
+        return name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+
+    def failure(self, error: Exception, last: Exception | None) -> Exception | None:
+        return last if type(error) is RuntimeError and "TorchScript" in str(error) else None
 
     def generators(self) -> dict[str, Generator]:
         found = {"torch": _generator(torch.default_generator)}

@@ -77,6 +77,8 @@ class TorchAdapter(Adapter):
         if x.is_meta:
             msg = "it is a meta tensor, which has a shape but no values"
             raise UnreadableError(msg)
+        if x._is_zerotensor():  # autograd's stand-in for zeros has no memory
+            x = torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape)
         if x.is_quantized:
             whole = x.qscheme() != torch.per_tensor_affine  # the others cannot be sliced
             return self._open_converted(x, "float32", torch.dequantize, whole=whole)
@@ -186,7 +188,8 @@ class TorchAdapter(Adapter):
         return HOOKS
 
     def _holds_state(self, cls: type) -> bool:
-        return issubclass(cls, (torch.nn.Module, torch.optim.Optimizer))
+        optim = torch.optim
+        return issubclass(cls, (torch.nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler))
 
     def _open_subclass(self, x: Any) -> Source | None:
         if torch.nn.parameter.is_lazy(x):
