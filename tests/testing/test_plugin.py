@@ -1,5 +1,6 @@
 """The pytest plugin, in runs of its own."""
 
+import os
 import re
 import subprocess
 import sys
@@ -28,12 +29,18 @@ TESTS = """
 
 @pytest.fixture
 def run(tmp_path):
-    def run(tests, *options, conftest=NUMPY_ALONE, ini=""):
+    def run(tests, *options, conftest=NUMPY_ALONE, ini="", autoload=False):
+        # Loading every plugin that is installed takes longer than these runs do.
+        plugins = ["-p_arraycheck_pytest", *["-pxdist.plugin"] * ("-n1" in options)]
+        options = options if autoload else (*plugins, *options)
+        env = os.environ | ({} if autoload else {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
         (tmp_path / "pytest.ini").write_text(f"[pytest]\n{WARNINGS}\n{ini}")
         (tmp_path / "conftest.py").write_text(textwrap.dedent(conftest))
         (tmp_path / "test_it.py").write_text(textwrap.dedent(tests))
         command = [sys.executable, "-m", "pytest", "--strict-markers", "-rA", *options]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
+        )
         return done.returncode, done.stdout + done.stderr
 
     return run
@@ -49,7 +56,7 @@ def test_until_it_is_used_it_imports_prints_and_takes_nothing(run):
             assert not [name for name in request.fixturenames if "arraycheck" in name]
     """
     others = [f"-pno:{name}" for name in ("hypothesispytest", "jaxtyping", "zarr")]
-    status, output = run(tests, "-q", *others, conftest="")
+    status, output = run(tests, "-q", *others, conftest="", autoload=True)
     assert status == 0, output
     assert "arraycheck" not in output
 
