@@ -1,6 +1,7 @@
 """The options of check_grad, and the functions that central differences find hard."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -149,6 +150,7 @@ def test_any_slope_between_the_sides_of_a_kink_passes(x, slope):
         ((X, Y), {"cotangents": X[0]}, ValueError, r"has shape \(4,\), not \(3, 4\)"),
         ((X, Y), {"cotangents": (X, X)}, ValueError, "arranged as the result"),
         ((X, Y), {"cotangents": 0 * X}, ValueError, "all zero"),
+        ((X, Y), {"cotangents": np.nan * X}, ValueError, "is not finite"),
         ((X, Y), {"expected": (Y, X)}, ValueError, "pass cotangents= too"),
     ],
 )
@@ -172,7 +174,7 @@ HARD = {
     "float32 inside": (lambda x: x.float().softmax(-1).to(x.dtype), WIDE, "3 digits"),
     "a float32 sum": (lambda x: x.float().tanh().sum().to(x.dtype), WIDE, "3 digits"),
     "a constant": (lambda x: x.softmax(-1).sum(), X, ""),
-    "a mask": (lambda x: x.log_softmax(-1), np.array([1, 2, -np.inf, 0.3]), ""),
+    "a mask": (lambda x: x.log_softmax(-1), np.array([1, 2, -np.inf, 0.3]), "1 value at Inf"),
     "near a pole": (lambda x: x.log(), abs(WIDE) ** 2 + 1e-4, ""),
     "tiny beside usual": (lambda x: (x + 1).log().sum(), np.array([1e-12, 1, 2, 1e-30]), ""),
     "saturation": (lambda x: x.tanh(), 30 * WIDE, ""),
@@ -189,6 +191,102 @@ def test_hard_functions(name):
     first = check_grad(fn, (x,), backends="torch").rows[0]
     assert first.status == "passed"
     assert note in first.reason if note else not first.reason
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "reason"),
+    [
+        (lambda x: x * np.inf, {}, "empty or all Inf"),
+        (lambda x: x[:0], {}, "empty or all Inf"),
+        (np.sin, {"cotangents": 1e-9 * X}, "a cotangent is too small for float16"),
+    ],
+)
+def test_cotangents_that_are_all_zero_check_nothing(fn, options, reason):
+    with pytest.raises(AssertionError, match=rf"nothing ran[\s\S]*{reason}"):
+        check_grad(fn, (X,), vjp=lambda g, x: 0 * x, dtypes="float16", **NUMPY, **options)
+
+
+def test_an_input_that_cannot_be_moved_is_listed():
+    x = np.array([1, np.nan, 3])
+    report = check_grad(np.nansum, (x,), vjp=lambda g, x: g * np.ones_like(x), **NUMPY)
+    assert "args[0] has 1 value at NaN or Inf" in report.passed[0].reason
+
+
+@pytest.mark.parametrize("size", [4, 200])
+def test_equal_maxima_share_one_gradient(size):
+    def check(share):
+        x = np.minimum(np.arange(size), size - 3.0)
+        return check_grad(np.max, (x,), vjp=lambda g, x: g * (x == x.max()) * share, **NUMPY)
+
+    assert len(check(1 / 3).passed) == 3
+    for share in (0, 1):
+        with pytest.raises(AssertionError, match=rf"tie of 3 equal values, first at \[{size - 3}"):
+            check(share)
+
+
+def test_a_random_function_is_not_taken_for_kinks():
+    rng = np.random.default_rng(0)
+    with pytest.raises(AssertionError, match="fn gives other values in a second run"):
+        check_grad(lambda x: x * (rng.random(x.shape) > 0.5), (X,), vjp=lambda g, x: 3 * g, **NUMPY)
+
+
+def test_expected_gradients_pin_the_side_of_a_kink():
+    def check(at_kink, dtype):
+        return check_grad(
+            lambda x: np.maximum(x, 1),
+            (np.arange(3.0),),
+            vjp=lambda g, x: g * (x > 1) + g * (x == 1) * at_kink,
+            expected=lambda g, x: g * (x >= 1),
+            dtypes=dtype,
+            **NUMPY,
+        )
+
+    assert not check(1, "float64").passed[0].reason
+    assert "1 value within rounding of a jump" in check(0, "float32").passed[0].reason
+    for at_kink, dtype in [(0, "float64"), (10, "float32")]:
+        with pytest.raises(AssertionError, match="1 of 3 values differ"):
+            check(at_kink, dtype)
+
+
+def test_cotangents_for_a_list_of_scalars():
+    def vjp(g, x):
+        assert g == [1, 2]
+        return g[0] + g[1] * 2 * x
+
+    report = check_grad(
+        lambda x: [x.sum(), (x * x).sum()], (X,), vjp=vjp, cotangents=[1, 2], **NUMPY
+    )
+    assert len(report.passed) == 3
+
+
+def test_a_vjp_for_a_missing_backend_fails(monkeypatch):
+    for module in ("array_api_strict", "jax", "torch", "cupy"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert check_grad(np.multiply, (X, Y), vjp={"numpy": product_vjp}).passed
+    with pytest.raises(AssertionError, match="it was asked for, but cupy is not installed"):
+        check_grad(np.multiply, (X, Y), vjp={"numpy": product_vjp, "cupy": product_vjp})
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize(
+    ("backward", "message"),
+    [
+        (lambda g: g.mul_(2), "changed the cotangent of the output"),
+        (lambda g: 2 * g.as_strided(g.shape, (1,)), "not contiguous"),
+    ],
+)
+def test_a_backward_of_torch_gets_the_cotangent_itself(torch, backward, message):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(g)
+
+    with pytest.raises(AssertionError, match=message):
+        check_grad(Double.apply, (X[0],), backends="torch", dtypes="float32")
 
 
 @pytest.mark.needs("torch")

@@ -1,5 +1,6 @@
 """What check_output runs, skips and refuses."""
 
+import copy
 import doctest
 import inspect
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 from arraycheck import testing
 from arraycheck.testing import check_output
+from arraycheck.testing.fixture import Backend
 
 X = np.random.default_rng(0).standard_normal((3, 4))
 NUMPY = {"backends": "numpy"}
@@ -87,6 +89,58 @@ def test_nothing_having_run_fails():
         AssertionError, match=r"nothing ran[\s\S]*1e\+06, which does not fit float16"
     ):
         check_output(double, (np.array([1e6]),), dtypes="float16", **NUMPY)
+
+
+def test_inputs_that_round_to_zeros_check_nothing():
+    with pytest.raises(AssertionError, match=r"nothing ran[\s\S]*too small for float16"):
+        check_output(np.zeros_like, (1e-9 * X,), expected=double, dtypes="float16", **NUMPY)
+
+
+@pytest.mark.parametrize(("x", "dtype"), [(X, "float64"), (np.arange(3), None)])
+def test_the_reference_alone_is_not_a_pass(x, dtype):
+    with pytest.raises(AssertionError, match="only the reference ran; pass expected="):
+        check_output(double, (x,), dtypes=dtype, **NUMPY)
+    # The other cases of a test that uses the fixture compare with it.
+    assert check_output(double, (x,), dtypes=dtype, backends=Backend("numpy")).passed
+
+
+@pytest.mark.needs("jax")
+def test_the_value_of_the_fixture_can_be_copied(jax):
+    assert copy.deepcopy(Backend("jax:jit")).xp is jax.numpy
+
+
+def test_a_coarser_reference_is_listed():
+    (row,) = check_output(double, (X,), expected=np.float32(2 * X), dtypes="float64", **NUMPY).rows
+    assert row.reason == "expected is float32, and so is the tolerance of the output"
+
+
+def test_a_jump_excuses_only_inputs_that_rounding_took_across_it():
+    def check(middle):
+        x = np.array([0, middle, 2.0])
+        step = lambda x: (x > 1).astype(x.dtype)  # noqa: E731
+        return check_output(step, (x,), expected=[0, 1, 1], dtypes="float16", **NUMPY)
+
+    assert "1 value within rounding of a jump" in check(1.0001).passed[0].reason
+    with pytest.raises(AssertionError, match="1 of 3 values differ"):
+        check(1)
+
+
+def test_a_list_of_scalars_is_read_as_the_result_is():
+    def extremes(x):
+        return [x.max(), x.argmax()]
+
+    for expected in (extremes, [float(X.max()), int(X.argmax())]):
+        assert len(check_output(extremes, (X,), expected=expected, **NUMPY).passed) == 3
+    with pytest.raises(AssertionError, match="output 1 differs"):
+        check_output(extremes, (X,), expected=[float(X.max()), -1], **NUMPY)
+
+
+def test_a_numpy_scalar_beside_an_array_is_an_axis_or_a_flag():
+    def total(x, axis, keepdims):
+        assert (type(axis), type(keepdims)) == (int, bool)
+        return x.sum(axis, keepdims=keepdims)
+
+    assert check_output(total, (X, np.int64(1), np.True_), **NUMPY).passed
 
 
 def test_the_types_of_ml_dtypes_run_on_numpy_when_asked_for():

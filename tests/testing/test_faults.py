@@ -58,6 +58,15 @@ OUTPUT_FAULTS = {
         lambda x: times_at(2 * x, 765_432, 1.01), (MILLION,), double, "float32",
         r"1 of 1,000,000 values differ[\s\S]*at \[765432\]",
     ),
+    "scores beside a mask of -1e9": (
+        lambda x, m: 1.001 * x + m, (SQUARE, -1e9 * np.tri(6)), np.add, "float32", "15 of 36",
+    ),
+    "scores beside a mask of -1e4": (
+        lambda x, m: 2 * x + m, (SQUARE, -1e4 * np.tri(6)), np.add, "float16", "15 of 36",
+    ),
+    "the small half of a wide range": (
+        lambda x: np.exp(x) * (x > 0), (np.linspace(-30, 30, 50),), np.exp, "float32", "differs",
+    ),
     "ignored strides": (ignoring_strides, (X,), double, "float32", r"not contiguous \(strided"),
     "assumed order": (assuming_row_major, (X,), double, "float16", r"not contiguous \(transposed"),
     "float16 accumulator": (narrow_dot, tuple(LONG), dot, "float16", "differs from expected"),

@@ -27,6 +27,9 @@ class Arguments:
                 f"args must be a tuple of NumPy arrays, such as (x,), not a {type_name(type(args))}"
             )
             raise TypeError(msg)
+        if any(isinstance(arg, np.ndarray) for arg in args):
+            # Such a scalar is an axis or a flag, which a compiler must not trace.
+            args = [a.item() if isinstance(a, (np.integer, np.bool_)) else a for a in args]
         self._args = tuple(args)
         self.count = len(args)
         self.positions = [i for i, arg in enumerate(args) if _is_array(arg, f"args[{i}]")]
@@ -93,6 +96,9 @@ def rounded(x: HostArray, dtype: DType, parts: int, subject: str) -> HostArray:
             lost |= (wide <= -1) & (target.kind != "int")
     if lost.any():
         msg = f"{subject} holds {wide[lost][0]:g}, which does not fit {target.name}"
+        raise CannotRunError(msg)
+    if target.is_float and wide.any() and not widened(cast).any():
+        msg = f"{subject} is too small for {target.name}, in which it is all zeros"
         raise CannotRunError(msg)
     return cast
 

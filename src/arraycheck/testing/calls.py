@@ -1,7 +1,7 @@
 """Calling the function under test on one backend, and taking its result apart."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,14 @@ from .verdicts import attempt
 Arrays = dict[str, HostArray]
 
 
-def flatten(x: Any, *, literal: bool = False, path: str = "") -> dict[str, Any]:
-    """Return the leaves of a result by path. With `literal`, a list of numbers is one leaf.
+def flatten(x: Any, *, like: Collection[str] | None = None, path: str = "") -> dict[str, Any]:
+    """Return the leaves of a result by path.
 
-    Tuples go by position, since libraries do not agree on the names of their fields.
+    With `like`, the paths of the result that `x` was written for, a list of numbers is one leaf
+    unless that result has items there. Tuples go by position, since libraries do not agree on
+    the names of their fields.
     """
+    literal = like is not None and trees.join(path, "0") not in like
     children = _children(x, literal)
     if children is None:
         return {path: x}
@@ -30,7 +33,7 @@ def flatten(x: Any, *, literal: bool = False, path: str = "") -> dict[str, Any]:
         raise ValueError(msg)
     leaves: dict[str, Any] = {}
     for key, child in children:
-        for below, leaf in flatten(child, literal=literal, path=trees.join(path, str(key))).items():
+        for below, leaf in flatten(child, like=like, path=trees.join(path, str(key))).items():
             if below in leaves:
                 msg = f"two outputs have the path '{below}'; rename one"
                 raise ValueError(msg)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..adapters.numpy import dtype_of
 from ..adapters.runners.base import Runner
+from ..core.display import count
 from ..core.dtypes import DType
 from ..core.refusals import type_name
 from ..kernels.host import HostArray
@@ -22,11 +23,17 @@ class Cotangents:
     """The weights of the outputs: the user's, or random ones that every backend shares."""
 
     def __init__(self, given: Any, seed: int, *, ones: bool) -> None:
-        self._seed, self._ones = seed, ones
-        self._given: Arrays | None = None
-        if given is not None:
-            leaves = flatten(given, literal=True)
-            self._given = {path: to_host(x, "cotangents") for path, x in leaves.items()}
+        self._given, self._seed, self._ones = given, seed, ones
+
+    def left_out(self, outputs: Arrays) -> list[str]:
+        """Say which outputs have elements that get no cotangent, though the user chose none."""
+        if self._given is not None or self._ones:
+            return []
+        return [
+            f"{output_name(path)} has {count(infinite, 'value')} at Inf, with a cotangent of 0"
+            for path, x in outputs.items()
+            if is_float(x) and (infinite := int(np.isinf(widened(x)).sum()))
+        ]
 
     def of(self, outputs: Arrays) -> Arrays:
         """Return a cotangent in 64 bits for each output that has one."""
@@ -35,9 +42,14 @@ class Cotangents:
             msg = "fn has no floating output to differentiate"
             raise FailedError(msg)
         if self._given is not None:
-            return self._checked(self._given, floats)
+            leaves = flatten(self._given, like=outputs)
+            return self._checked({p: to_host(x, "cotangents") for p, x in leaves.items()}, floats)
         if not self._ones:
-            return {path: self._random(path, x) for path, x in floats.items()}
+            weights = {path: self._random(path, x) for path, x in floats.items()}
+            if not any(x.any() for x in weights.values()):
+                msg = "the outputs are empty or all Inf, so there is nothing to differentiate"
+                raise CannotRunError(msg)
+            return weights
         if sum(x.size for x in floats.values()) != 1:
             msg = (
                 "expected gradients depend on the cotangents, and fn does not return a scalar: "
@@ -66,6 +78,9 @@ class Cotangents:
             if x.shape != outputs[path].shape:
                 shapes = f"{x.shape}, not {outputs[path].shape}"
                 msg = f"the cotangent of {output_name(path)} has shape {shapes}"
+                raise ValueError(msg)
+            if not np.isfinite(widened(x)).all():
+                msg = f"the cotangent of {output_name(path)} is not finite"
                 raise ValueError(msg)
         if not any(x.any() for x in given.values()):
             msg = "the cotangents are all zero, so any gradient of zero would pass"
@@ -116,11 +131,11 @@ class Derivative:
 
     def _automatic(self, paths: tuple[str, ...]) -> Call:
         pullback = self.runner.pullback(lambda *arrays: flatten(self._fn(*arrays)), self._wrt)
-        count, names = len(self._arguments.arrays), map(self._arguments.name, self._wrt)
+        split, names = len(self._arguments.arrays), map(self._arguments.name, self._wrt)
         keys = list(names)
 
         def run(inputs: list[Any]) -> dict[str, Any]:
-            found = pullback(inputs[:count], dict(zip(paths, inputs[count:], strict=True)))
+            found = pullback(inputs[:split], dict(zip(paths, inputs[split:], strict=True)))
             return dict(zip(keys, found, strict=True))
 
         return Call(self.runner, "differentiating fn", run, gradient_name)
@@ -136,11 +151,11 @@ def by_hand(
     wrt: list[int],
 ) -> Call:
     """Wrap a function ``vjp(cotangents, *args)``. The cotangents are arranged as `result` is."""
-    count = len(arguments.arrays)
+    split = len(arguments.arrays)
 
     def flat(*inputs: Any) -> dict[str, Any]:
-        cotangents = rebuild(result, dict(zip(paths, inputs[count:], strict=True)))
-        found = arguments.bind(lambda *args: vjp(cotangents, *args))(*inputs[:count])
+        cotangents = rebuild(result, dict(zip(paths, inputs[split:], strict=True)))
+        found = arguments.bind(lambda *args: vjp(cotangents, *args))(*inputs[:split])
         return gradients_in(found, subject, arguments, wrt)
 
     compiled = runner.compile(flat)
@@ -152,7 +167,7 @@ def gradients_in(found: Any, subject: str, arguments: Arguments, wrt: list[int])
     positions = arguments.positions
     if not isinstance(found, Mapping):
         numbers = (
-            isinstance(found, list) and len(wrt) == 1 and list(flatten(found, literal=True)) == [""]
+            isinstance(found, list) and len(wrt) == 1 and list(flatten(found, like=())) == [""]
         )
         items = found if isinstance(found, (tuple, list)) and not numbers else [found]
         orders = [

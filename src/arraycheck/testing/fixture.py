@@ -22,6 +22,10 @@ class Backend(str):
         self._runner = runners.runner_for(name)
         return self
 
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        """Pickle the name alone, since a library's device may not be picklable."""
+        return type(self), (str(self),)
+
     @property
     def xp(self) -> Any:
         """The library's Array API namespace."""

@@ -110,7 +110,13 @@ def check_grad(
         int(seed),
     )
     return run_all(
-        "check_grad", check, functions, backends, chosen, dtypes_named=dtypes is not None
+        "check_grad",
+        check,
+        functions,
+        backends,
+        chosen,
+        dtypes_named=dtypes is not None,
+        mentioned=check.vjps.by_backend if check.vjps else (),
     )
 
 
@@ -158,6 +164,7 @@ class _GradientCheck:
         names = [arguments.name(i) for i in range(len(arrays))]
         outputs = derivative.forward.inspected(arrays, names, cell.problems)
         weights = self.cotangents.of(outputs)
+        cell.unchecked += self.cotangents.left_out(outputs)
         inputs = [*arrays, *cast_like(weights, outputs)]
         names += [f"the cotangent of {output_name(path)}" for path in weights]
 

@@ -12,6 +12,7 @@ from ..adapters import runners
 from ..adapters.runners.base import Runner, UnavailableError
 from ..core.dtypes import DType
 from .arguments import Arguments
+from .fixture import Backend
 from .report import Report, Row, failure_of
 from .tolerances import parse_dtype
 from .verdicts import CannotRunError, FailedError, RaisedError
@@ -63,11 +64,17 @@ def run_all(
     dtypes: list[DType],
     *,
     dtypes_named: bool,
+    mentioned: Iterable[str] = (),
 ) -> Report:
-    """Run `check` in every combination, and raise if any failed or none ran."""
+    """Run `check` in every combination, and raise if any failed or none ran.
+
+    Backends that another argument has `mentioned` are required where the default ones run.
+    """
     __tracebackhide__ = True
     plugin = sys.modules.get("_arraycheck_pytest")
-    names, required = _choose_backends(backends, functions, plugin.selection() if plugin else None)
+    named = _named_backends(backends, functions, plugin.selection() if plugin else None)
+    required = named or list(mentioned)
+    names = named or dict.fromkeys([*runners.DEFAULT, *required])
     rows = []
     for name in names:
         try:
@@ -77,7 +84,7 @@ def run_all(
             runner = runners.runner_for(name)
         except UnavailableError as error:
             # An option that selects backends for a whole run cannot know each function's.
-            if required and (fn is not None or backends is not None):
+            if name in required and (fn is not None or backends is not None):
                 reason = f"it was asked for, but {error}"
                 rows += [Row(name, dtype.name, "failed", reason) for dtype in dtypes]
             else:
@@ -92,7 +99,8 @@ def run_all(
     report = Report(tuple(rows))
     if plugin:
         plugin.record(rows)
-    if failure := failure_of(report, f"{title}({functions.name})"):
+    whole = not isinstance(backends, Backend)
+    if failure := failure_of(report, f"{title}({functions.name})", whole=whole):
         raise AssertionError(failure)
     return report
 
@@ -118,17 +126,16 @@ def _run(check: Callable[[Cell], None], cell: Cell) -> Row:
     return Row(*place, "passed", "; ".join(dict.fromkeys(cell.unchecked)))
 
 
-def _choose_backends(
+def _named_backends(
     backends: str | Iterable[str] | None, functions: Implementations, selected: list[str] | None
-) -> tuple[list[str], bool]:
-    """Return the backends to run, and whether the user named them."""
+) -> list[str]:
+    """Return the backends that the user chose, if any."""
     if backends is None:
-        named = selected or list(functions.by_backend)
-        return named or list(runners.DEFAULT), bool(named)
+        return selected or list(functions.by_backend)
     names = listed(backends, "backends")
     for name in names:
         runners.library_of(name)
-    return list(dict.fromkeys(map(str, names))), True
+    return list(dict.fromkeys(map(str, names)))
 
 
 def choose_dtypes(dtypes: Any, arguments: Arguments) -> list[DType]:

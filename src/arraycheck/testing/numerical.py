@@ -14,6 +14,7 @@ _DIRECTIONS = 2
 _SEARCHES = 3  # for the element behind a direction that differs
 _SUSPECTS = 4
 _SPOTS = 16
+_TIES = 3
 
 
 class Wrong(NamedTuple):
@@ -25,6 +26,15 @@ class Wrong(NamedTuple):
     sides: tuple[float, float] | None  # the one-sided slopes, at a kink
 
 
+class Tie(NamedTuple):
+    """Equal elements whose gradients do not add up to the slope that they have together."""
+
+    position: int
+    size: int
+    claimed: float
+    measured: float
+
+
 @dataclasses.dataclass
 class Findings:
     """What the differences say of the gradient for one input."""
@@ -32,6 +42,7 @@ class Findings:
     by_element: bool
     wrong: list[Wrong] = dataclasses.field(default_factory=list)
     along: tuple[float, float] | None = None  # claimed and measured, if no element is to blame
+    tied: Tie | None = None
     kinks: int = 0
     unclear: int = 0  # elements on which the differences do not converge
     blind_below: float = 0.0  # the least error in one element that would show, if that is large
@@ -99,6 +110,7 @@ class Examination:
         self._atol = floor * self._typical if atol is None else atol
         self._found = Findings(surface.x.size <= MAX_BY_ELEMENT, coarse=surface.precision is SINGLE)
         self._open = surface.scale > 0  # what directions may vary: not a mask's -Inf, nor a kink
+        self._kinked = np.zeros(surface.x.size, bool)
 
     def run(self) -> Findings:
         """Take the differences."""
@@ -109,7 +121,26 @@ class Examination:
             for _ in range(_DIRECTIONS):
                 if not self._follow_direction():
                     break
+        if not self._found.wrong:
+            self._move_ties()
         return self._found
+
+    def _move_ties(self) -> None:
+        """Judge equal values at a kink together: those of a maximum must share one gradient."""
+        surface = self._surface
+        values, counts = np.unique(surface.x[self._kinked], return_counts=True)
+        for value in values[counts > 1][-_TIES:]:
+            alike = surface.x == value
+            first = int(alike.argmax())
+            scale, claimed = float(surface.scale[first]), surface.gradient[alike]
+            size = max(float(np.abs(claimed).sum()), self._typical) * scale
+            slope = surface.slope(
+                surface.scale * alike, self._atol * scale + self._rtol * size, size
+            )
+            if slope.verdict == "differs" and not slope.kinked:
+                measured = slope.best.central / scale
+                self._found.tied = Tie(first, claimed.size, float(claimed.sum()), measured)
+                return
 
     def _examine(self, i: int) -> bool:
         """Judge one element, and say whether the differences simply agree."""
@@ -126,6 +157,7 @@ class Examination:
         between = slope.kinked and abs(best.gap) <= 1.001 * best.slack + tolerance + slope.doubt
         if between or self._is_tie(i, slope):
             found.kinks += 1
+            self._kinked[i] = True
         elif slope.verdict == "unclear":
             found.unclear += 1
         else:
@@ -183,6 +215,7 @@ class Examination:
             alike = self._open & (surface.x == surface.x[i])  # whatever it is, they share it
             found.kinks += int(np.count_nonzero(alike)) - 1
             self._open &= ~alike
+            self._kinked |= alike
             if not self._open.any():
                 return False
             slope = measure()
@@ -221,6 +254,7 @@ class Examination:
                 self._examine(int(i))
         found.kinks = kinks
         self._open &= ~closed
+        self._kinked |= closed
         return bool(closed.any())
 
     def _narrow(self, direction: Vector, slope: Slope) -> int:

@@ -14,7 +14,7 @@ from .arguments import Arguments, rounded
 from .calls import Arrays, output_name
 from .derivatives import Cotangents, Derivative, cast_like, gradient_name
 from .numerical import Examination, Findings, Wrong
-from .slopes import Surface, Vector
+from .slopes import Surface, Vector, norm
 from .tolerances import Given, gradient_rtol
 from .values import is_float, widened
 from .verdicts import FailedError
@@ -67,6 +67,12 @@ class Oracle:
                 cause = f"{output_name(path)} holds Inf, which has no differences"
                 self.obstacle = f"{cause}; give it a cotangent of 0, or pass expected="
                 return
+        if not self._repeats():
+            self.problems.append(
+                "fn gives other values in a second run, so it has no differences; "
+                "seed it inside, or pass its random numbers in args"
+            )
+            return
         for i in wrt:
             name, x = self._arguments.name(i), self._arrays[i]
             claimed = self._gradients[name]
@@ -93,6 +99,14 @@ class Oracle:
                     x,
                     Examination(surface, gradient, given.atol(dtype), rtol, floor, rng).run(),
                 )
+
+    def _repeats(self) -> bool:
+        """Say whether `fn` gives its outputs again, but for the order of a sum."""
+        again = self._forward(self._arrays)
+        if any(again.get(path, np.empty(0)).shape != x.shape for path, x in self._outputs.items()):
+            return False
+        first = self._terms(self._outputs)
+        return norm(self._terms(again) - first) <= max(1e-4 * norm(first), 1e-12)
 
     def _terms(self, outputs: Arrays) -> Vector:
         weighted = [
@@ -127,6 +141,11 @@ class Oracle:
             else:
                 head, lead = f"{head} along a random direction", "narrowed to the value"
             self.problems.append("\n".join([head, *indented([f"{lead} {_element(worst, x)}"])]))
+        elif found.tied:
+            place = list(unravel(found.tied.position // dtype_of(x.dtype).parts, x.shape))
+            tie = f"{found.tied.size:,} equal values, first at {place}"
+            sums = f"it sums to {found.tied.claimed:.7g}, and they give {found.tied.measured:.7g}"
+            self.problems.append(f"{head} at a tie of {tie}: moved together, {sums}")
         elif found.along:
             slopes = "it predicts {:.7g}, and they give {:.7g}".format(*found.along)
             self.problems.append(f"{head} along a random direction: {slopes}")
@@ -135,6 +154,9 @@ class Oracle:
         if found.kinks:
             at = f"{name} has {count(found.kinks, 'value')} at a kink"
             self.unchecked.append(f"{at}, where any slope between those of the sides passes")
+        if fixed := int(np.count_nonzero(~np.isfinite(x))):
+            at = f"{name} has {count(fixed, 'value')} at NaN or Inf"
+            self.unchecked.append(f"{at}, where any finite gradient passes")
         if found.unclear:
             values = count(found.unclear, "value")
             self.unchecked.append(f"central differences do not converge for {values} of {name}")

@@ -13,7 +13,7 @@ from .arguments import Arguments
 from .calls import Arrays, Call, flatten, output_name
 from .matrix import Cell, Function, Functions, Implementations, choose_dtypes, listed, run_all
 from .reference import Judge, Reference
-from .report import Report
+from .report import IS_REFERENCE, Report
 from .tolerances import Given, Setting
 from .values import to_host, widened, with_parts
 from .verdicts import FailedError, RaisedError
@@ -73,7 +73,8 @@ def check_output(
     Raises
     ------
     AssertionError
-        If any combination fails, a backend that was named is missing, or nothing ran.
+        If any combination fails, a backend that was named is missing, or nothing ran but the
+        reference.
 
     Examples
     --------
@@ -138,6 +139,7 @@ class _OutputCheck:
         self._equal_nan = equal_nan
         self._has_values = expected is not None and not callable(expected)
         self._references: dict[DType, Reference] = {}
+        self._paths: list[str] = []  # of the last result of `fn`
 
     def __call__(self, cell: Cell) -> None:
         arguments = self._arguments
@@ -168,7 +170,7 @@ class _OutputCheck:
 
         exact = all(x.dtype == widened(x).dtype for x in arrays)
         if self._expected is None and exact and cell.runner.name == "numpy":
-            cell.unchecked.append("this is the reference, so its values are compared with nothing")
+            cell.unchecked.append(IS_REFERENCE)
         if not any(x.size for x in actual.values()):
             cell.unchecked.append("the outputs are empty")
 
@@ -180,7 +182,9 @@ class _OutputCheck:
 
     def _select(self, result: Any, subject: str, literal: bool) -> dict[str, Any]:
         """Return the outputs that are to be checked."""
-        leaves = flatten(result, literal=literal)
+        leaves = flatten(result, like=self._paths if literal else None)
+        if not literal:
+            self._paths = list(leaves)
         if not leaves:
             msg = f"{subject} gave no array, but {result!r}"
             raise FailedError(msg)
@@ -206,12 +210,11 @@ class _OutputCheck:
             leaves = self._select(self._expected, "expected", True)
             values = {path: to_host(x, "expected") for path, x in leaves.items()}
             # They are right for the inputs as given. Only `fn` can tell what rounding does to them.
-            return Reference(values, call, inputs, cell.dtype, jumps=True)
+            unrounded = [widened(x) for x in self._arguments.arrays]
+            return Reference(values, call, inputs, cell.dtype, unrounded=unrounded)
         if cell.dtype not in self._references:
             values, evaluate = self._compute(inputs)
-            self._references[cell.dtype] = Reference(
-                values, evaluate, inputs, cell.dtype, jumps=False
-            )
+            self._references[cell.dtype] = Reference(values, evaluate, inputs, cell.dtype)
         return self._references[cell.dtype]
 
     def _compute(

@@ -3,7 +3,8 @@
 Rounding errors grow with the size of the terms that make a result, not with the result, which
 may be near zero by chance. So the default `atol` is ``rtol * scale``, where the scale of an
 element is the typical size of its array, or how far it moves when the inputs are disturbed, or
-within limits the rounding error that it shows in float64.
+within limits the rounding error that it shows in float64. A typical size above 1 counts only as
+far as the element bears it out, or a mask's -1e9 would hide every error in the rest.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..adapters.numpy import dtype_of
+from ..core.display import count
 from ..core.dtypes import DType
 from ..kernels.host import HostArray
 from . import tolerances
@@ -38,8 +40,9 @@ class Reference:
     """The right results for some inputs.
 
     `evaluate` computes them in float64 for any inputs. With `jumps`, a discontinuity that is
-    within rounding of the inputs excuses the elements that it touches. Terms of size `terms`
-    may cancel in any element, however small it is.
+    within rounding of the inputs excuses the elements that it touches; with `unrounded`, one
+    that lies between those and `inputs` does. Terms of size `terms` may cancel in any element,
+    however small it is.
     """
 
     def __init__(
@@ -49,31 +52,54 @@ class Reference:
         inputs: Sequence[HostArray],
         dtype: DType,
         *,
-        jumps: bool,
+        jumps: bool = False,
+        unrounded: Sequence[HostArray] | None = None,
         terms: float = 0.0,
     ) -> None:
         self.values, self._terms = values, terms
-        self._evaluate, self._inputs, self._jumps = evaluate, inputs, jumps
+        self._evaluate, self._inputs, self._unrounded = evaluate, inputs, unrounded
         self._step = max(tolerances.epsilon(dtype), _LEAST_STEP)
+        self._jumps = jumps and self._step > _LEAST_STEP
+
+    def presumed(self, values: HostArray, typical: float) -> HostArray | float:
+        """Return the size of the terms behind each element, as far as it takes no evaluation."""
+        least = max(1.0, self._terms)
+        if typical <= least:
+            return typical
+        return np.asarray(np.fmin(np.maximum(least, _MAX_LOSS * np.abs(values)), typical))
+
+    def leap(self, key: str) -> HostArray | None:
+        """Return how far a discontinuity may move each element of a result, if one may."""
+        if key not in self._base:
+            return None
+        if self._unrounded is not None and key in self._exact:
+            moved = np.abs(self._exact[key] - self._base[key])
+            return np.where(np.isfinite(moved), moved, 0)
+        return np.asarray(_MAX_LOSS * self._moved[key][1]) if self._jumps else None
 
     def scales(self, key: str, typical: float) -> Iterator[HostArray | float]:
         """Yield ever larger sizes for the terms behind each element of a result."""
         values = widened(self.values[key])
         sizes = [tolerances.typical(x) for x in self._inputs if is_float(x)]
-        noise = self._noise.get(key, np.zeros(values.shape))
+        noise = self._noise[key][0] if key in self._base else np.zeros(values.shape)
         loudest = float(noise.max())
         if np.abs(values).max() <= 16 * loudest <= 1e-10 * max([1.0, *sizes]):
             # It is zero but for rounding, as is the gradient of the sum of a softmax.
             yield 2 * loudest / _EPSILON or min(filter(None, sizes), default=0.0)
             return
-        sensitivity = self._moved.get(key, np.zeros(values.shape)) / self._step
+        if key not in self._base:  # nothing can be learnt of single elements
+            yield typical
+            return
+        sensitivity, farthest = self._moved[key] / self._step
+        shown = np.asarray(4 * noise / _EPSILON)
+        borne_out = np.minimum(typical, np.maximum(_MAX_LOSS * farthest, shown))
+        usual = np.maximum(self.presumed(values, typical), borne_out)
         if max(x.size for x in self._inputs) >= _LONG_SUM * values.size:
             # A long sum is held to the error of a wider accumulator, which float64 cannot show.
-            yield np.asarray(np.maximum(typical, sensitivity / 2))
+            yield np.asarray(np.maximum(usual, sensitivity / 2))
             return
-        scale = np.asarray(np.maximum(typical, sensitivity))
+        scale = np.asarray(np.maximum(usual, sensitivity))
         yield scale
-        shown = np.asarray(4 * noise / _EPSILON)
         yield (scale := np.asarray(np.clip(shown, scale, _MAX_LOSS * scale)))
         # A few samples can miss the noise of one element, so those that cancel are pooled.
         cancelling = shown[(shown > scale) & (shown <= 4 * _MAX_LOSS * self._terms)]
@@ -82,16 +108,26 @@ class Reference:
 
     @functools.cached_property
     def _moved(self) -> Arrays:
-        """How far each element moves when the inputs are disturbed as rounding does."""
-        pick = np.maximum if self._jumps else np.minimum
-        steps = (self._step, -self._step)
-        return self._spread(steps, lambda up, down: pick(np.abs(up), np.abs(down)))
+        """How far each element moves when the inputs are disturbed as rounding does.
+
+        The lesser of two opposite moves comes first. Only the greater sees a discontinuity.
+        """
+
+        def both(up: HostArray, down: HostArray) -> list[HostArray]:
+            return [pick(np.abs(up), np.abs(down)) for pick in (np.minimum, np.maximum)]
+
+        return self._spread((self._step, -self._step), both, 2)
+
+    @functools.cached_property
+    def _exact(self) -> Arrays:
+        """The results for the inputs as they were before rounding."""
+        return self._results(self._unrounded or self._inputs)
 
     @functools.cached_property
     def _noise(self) -> Arrays:
         """The rounding error of each element: what a fourth difference leaves."""
         steps = (-2 * _NOISE_STEP, -_NOISE_STEP, _NOISE_STEP, 2 * _NOISE_STEP)
-        return self._spread(steps, lambda a, b, c, d: (a - 4 * b - 4 * c + d) / 7)
+        return self._spread(steps, lambda a, b, c, d: [(a - 4 * b - 4 * c + d) / 7], 1)
 
     @functools.cached_property
     def _base(self) -> Arrays:
@@ -114,10 +150,10 @@ class Reference:
             if is_float(x) and key in self.values and x.shape == self.values[key].shape
         }
 
-    def _spread(self, steps: tuple[float, ...], measure: Callable[..., Any]) -> Arrays:
-        """Return the root mean square of a measure of the changes at some steps along a line."""
+    def _spread(self, steps: tuple[float, ...], measure: Callable[..., Any], rows: int) -> Arrays:
+        """Return the root mean squares of `rows` measures of the changes at steps along a line."""
         rng = np.random.default_rng(0)
-        total = {key: np.zeros(x.shape) for key, x in self._base.items()}
+        total = {key: np.zeros((rows, *x.shape)) for key, x in self._base.items()}
         lines = _EVALUATIONS // len(steps)
         for _ in range(lines if total else 0):
             spreads = (rng.uniform(-1, 1, x.shape) for x in self._inputs)
@@ -152,7 +188,16 @@ class Judge:
     def against_reference(self, key: str, actual: HostArray, subject: str, source: str) -> None:
         """Compare a result with the reference's, which has the same shape."""
         expected = self._saturated(actual, self._reference.values[key], subject)
-        found = self._compare(key, actual, expected, 1, self._equal_nan)
+        found, leapt = self._compare(key, actual, expected, 1, self._equal_nan)
+        if leapt:
+            near = f"{count(leapt, 'value')} within rounding of a jump"
+            self._cell.unchecked.append(f"{subject} has {near}, where either side passes")
+        if is_float(actual) and is_float(expected):
+            theirs = dtype_of(expected.dtype)
+            ours = tolerances.coarsest(dtype_of(actual.dtype), self._cell.dtype)
+            if tolerances.mantissa(theirs) < tolerances.mantissa(ours):
+                coarse = f"{source} is {theirs.name}, and so is the tolerance of {subject}"
+                self._cell.unchecked.append(coarse)
         if found.count:
             self._cell.problems.append(f"{subject} differs from {source}: {describe(found)}")
         elif self._would_pass_zeros(expected, found.tolerance):
@@ -170,7 +215,7 @@ class Judge:
             if y is None or (y.shape, y.dtype) != (x.shape, x.dtype):
                 found = "missing" if y is None else f"{on_host(y).label}, not {on_host(x).label},"
                 self._cell.problems.append(f"{name(key)} is {found} {how}")
-            elif (differences := self._compare(key, y, x, BETWEEN_RUNS, True)).count:
+            elif (differences := self._compare(key, y, x, BETWEEN_RUNS, True)[0]).count:
                 self._cell.problems.append(f"{name(key)} differs {how}: {describe(differences)}")
 
     def across_layouts(self, call: Call, arrays: Sequence[HostArray], first: Arrays) -> None:
@@ -188,14 +233,20 @@ class Judge:
 
     def _compare(
         self, key: str, actual: HostArray, expected: HostArray, factor: int, equal_nan: bool
-    ) -> Differences:
+    ) -> tuple[Differences, int]:
+        """Return what differs, and how many elements only a discontinuity excuses."""
+        pair = on_host(actual), on_host(expected)
         for tolerance in self._tolerances(key, actual, expected):
-            found = compare(
-                on_host(actual), on_host(expected), tolerance.times(factor), equal_nan=equal_nan
-            )
+            found = compare(*pair, tolerance.times(factor), equal_nan=equal_nan)
             if not found.finite:
-                break
-        return found
+                return found, 0
+        atol, rtol = found.tolerance
+        is_default = rtol and self._given.atol(self._cell.dtype) is None
+        leap = self._reference.leap(key) if is_default else None
+        if leap is None or leap.shape != actual.shape:
+            return found, 0
+        rest = compare(*pair, Tolerance(np.asarray(atol + leap), rtol), equal_nan=equal_nan)
+        return rest, 0 if rest.finite else found.finite
 
     def _tolerances(self, key: str, actual: HostArray, expected: HostArray) -> Iterator[Tolerance]:
         """Yield ever looser tolerances. The later ones cost evaluations, and are seldom needed."""
@@ -209,8 +260,9 @@ class Judge:
             yield Tolerance(atol, rtol)
             return
         floor = tolerances.underflow(unit)
-        typical = tolerances.typical(widened(expected)) if expected.size > 1 else 0.0
-        yield Tolerance(floor + rtol * typical, rtol)
+        wide = widened(expected)
+        typical = tolerances.typical(wide) if expected.size > 1 else 0.0
+        yield Tolerance(floor + rtol * self._reference.presumed(wide, typical), rtol)
         right = self._reference.values.get(key)
         if right is not None and right.shape == expected.shape:
             for scale in self._reference.scales(key, typical):

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from .wording import indented
 
+IS_REFERENCE = "this is the reference, so its values are compared with nothing"
+
 
 class Row(NamedTuple):
     """One backend in one dtype."""
@@ -58,13 +60,18 @@ class Report:
         return "\n".join([*lines, *(f"[{n}] {reason}" for reason, n in notes.items())])
 
 
-def failure_of(report: Report, title: str) -> str | None:
-    """Write the message for a check that failed, or return None if it passed."""
+def failure_of(report: Report, title: str, *, whole: bool) -> str | None:
+    """Write the message for a check that failed, or return None if it passed.
+
+    A check is not `whole` if other cases of its test run the other backends.
+    """
     places: dict[str, dict[str, list[str]]] = {}
     for row in report.rows:
         if row.status == "failed":
             places.setdefault(row.reason, {}).setdefault(row.backend, []).append(row.dtype)
     if not places:
+        if whole and report.passed and all(IS_REFERENCE in row.reason for row in report.passed):
+            return f"{title}: only the reference ran; pass expected=\n\n{report}"
         return None if report.passed else f"{title}: nothing ran\n\n{report}"
     ran = len(report.rows) - len(report.skipped)
     parts = [f"{title}: {ran - len(report.passed)} of {ran} combinations failed", str(report)]

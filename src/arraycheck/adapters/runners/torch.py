@@ -55,7 +55,7 @@ class TorchRunner(Runner):
     def pullback(self, fn: Flat, wrt: Sequence[int]) -> Pullback:
         def gradients(arrays: Sequence[Any], cotangents: Mapping[str, Any]) -> Sequence[Any]:
             with torch.inference_mode(False), torch.enable_grad():
-                arrays = [x.clone() if x.is_inference() else x for x in arrays]
+                arrays = list(map(_ordinary, arrays))
                 varied = [arrays[i].requires_grad_() for i in wrt]
                 outputs = fn(*arrays)
                 # A detached output has a gradient of zero, which the differences will dispute.
@@ -63,11 +63,16 @@ class TorchRunner(Runner):
                 if not paths:
                     return [torch.zeros_like(x) for x in varied]
                 ends = [outputs[path] for path in paths]
-                seeds = [cotangents[path].to(outputs[path].dtype, copy=True) for path in paths]
+                # A copy would hide a backward that changes its cotangent or ignores its strides.
+                seeds = [_ordinary(cotangents[path]).to(outputs[path].dtype) for path in paths]
                 found = torch.autograd.grad(ends, varied, seeds, materialize_grads=True)
             return [gradient.to_dense() for gradient in found]
 
         return gradients
+
+
+def _ordinary(x: torch.Tensor) -> torch.Tensor:
+    return x.clone() if x.is_inference() else x
 
 
 RUNNER = TorchRunner
