@@ -90,7 +90,7 @@ def test_random_state_is_restored_for_the_replay_and_after_it():
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_function_that_wrote_to_its_input(size, hidden):
     def f(x):
-        y = np.asarray(x) if hidden else x
+        y = x.view(np.ndarray) if hidden else x
         np.log(y, out=y)
         return x * 2
 

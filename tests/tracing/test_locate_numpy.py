@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import gc
+import sys
+import warnings
 import weakref
 
 import numpy as np
@@ -282,22 +284,52 @@ def test_a_harmless_nan_in_an_input_is_not_blamed():
     expect(ac.locate(f)(np.array([1.0, NAN])))
 
 
-def test_the_trail_goes_on_through_asarray_of_a_followed_array():
+def test_the_trail_goes_on_through_a_plain_view():
     def f(x):
         y = np.log(x)  # ORIGIN
-        return np.asarray(y)[::-1] * x
+        return y.view(np.ndarray)[::-1] * x
 
     expect(ac.locate(f)(np.array([-1.0, 1.0])))
 
 
+def test_asarray_and_arrays_that_are_made_inside_are_followed():
+    def converted(x):
+        x = np.asarray(x, dtype=np.float32)
+        y = np.log(x - 3)
+        return np.array([y[1], np.sqrt(x[0] - 3)])  # CONVERTED
+
+    def through_a_buffer(x):
+        out = np.empty(2)
+        for i in range(2):
+            out[i] = np.log(x[i] - 3)  # BUFFER
+            np.sqrt(-x[i])
+        return out
+
+    def from_nothing(x):
+        return 1 / np.linspace(0, 1, 3)  # NOTHING
+
+    for f, mark in [
+        (converted, "CONVERTED"),
+        (through_a_buffer, "BUFFER"),
+        (from_nothing, "NOTHING"),
+    ]:
+        expect(
+            ac.locate(f)([1.0, 4.0]) if f is converted else ac.locate(f)(np.array([1.0, 4.0])),
+            mark=mark,
+        )
+    expect_input(ac.locate(lambda x: np.array(x) + 1)(np.array([1.0, NAN])), "x", (1,))
+    expect_input(ac.locate(lambda x: np.array(x) + 1)([1.0, NAN]), "x.1", ())
+    assert np is sys.modules["numpy"]
+
+
 def test_a_lost_trail_gives_the_nearest_line_and_says_so():
     def plain(x):
-        x = np.asarray(x)
+        x = x.view(np.ndarray)
         y = np.sqrt(x - 3)  # PLAIN
         return y + 1
 
     def through_a_buffer(x):
-        out = np.zeros(2)
+        out = np.random.default_rng(0).random(2)
         for i in range(2):
             out[i] = np.log(x[i] - 3)  # BUFFER
         return out
@@ -309,14 +341,14 @@ def test_a_lost_trail_gives_the_nearest_line_and_says_so():
     x = np.array([1.0, 4.0])
     for f, mark in [(plain, "PLAIN"), (through_a_buffer, "BUFFER"), (through_a_float, "FLOAT")]:
         assert "lost" in expect(ac.locate(f)(x), exact=False, mark=mark).reason
-    origin = ac.locate(lambda x: np.array(x) + 1)(np.array([1.0, NAN]))
+    origin = ac.locate(lambda x: x.view(np.ndarray) + 1)(np.array([1.0, NAN]))
     assert (origin.phase, origin.name) == ("input", "x")
 
 
 def test_an_unseen_write_is_not_blamed_on_the_last_operation():
     def f(x):
         y = np.log(x)
-        np.asarray(y)[1] = NAN
+        y.view(np.ndarray)[1] = NAN
         return y[1:] * 2
 
     assert not ac.locate(f)(np.array([-1.0, 1.0])).exact
@@ -329,8 +361,8 @@ def test_scipy():
     def with_a_ufunc(x):
         return special.gammaln(x - 1).sum()  # UFUNC
 
-    def with_a_function(x):
-        z = stats.zscore(np.asarray(x))  # FUNCTION
+    def with_a_function(x, convert):
+        z = stats.zscore(convert(x))  # FUNCTION
         return z * x
 
     def after_one(x):
@@ -340,9 +372,11 @@ def test_scipy():
     x = np.ones(2)
     expect(ac.locate(with_a_ufunc)(x), mark="UFUNC")
     expect(ac.locate(after_one)(x), mark="AFTER")
-    with pytest.warns(RuntimeWarning):
-        origin = ac.locate(with_a_function)(x)
-    expect(origin, exact=False, mark="FUNCTION")
+    with warnings.catch_warnings(action="ignore"):
+        lost = ac.locate(with_a_function)(x, np.asarray)
+        followed = ac.locate(with_a_function)(x, np.copy)
+    expect(lost, exact=False, mark="FUNCTION")
+    assert "undefined result" in expect(followed, mark="FUNCTION").reason
 
 
 def test_past_the_size_of_the_tape_it_answers_by_array():
@@ -434,7 +468,7 @@ def test_the_reason_with_integer_bool_and_out_operands():
 
 def test_a_likeness_to_another_array_is_no_proof():
     def through_a_buffer(x):
-        out = np.zeros(3)
+        out = np.random.default_rng(0).random(3)
         out[:] = np.log(x)
         np.arccosh(x)
         return out
@@ -453,3 +487,11 @@ def test_an_infinite_loss_comes_before_the_nan_that_it_causes():
         return x / x, loss
 
     expect(ac.locate(f)(np.array([0.0, 1.0])))
+
+
+@pytest.mark.needs("ecosystem")
+def test_an_array_of_another_library_among_the_operands(pandas):
+    def f(column):
+        return np.asarray(column) * 2
+
+    expect_input(ac.locate(f)(pandas.Series([1.0, NAN])), "column", (1,))

@@ -16,14 +16,17 @@ from .templates import filled, flattened, hollowed, mapped
 
 _KINDS = {
     **dict.fromkeys(
-        """append array_split asarray astype block choose column_stack compress concatenate copy
+        """append array array_split asanyarray asarray ascontiguousarray asfortranarray astype
+        block choose column_stack compress concatenate copy
         copyto delete diag diagflat diagonal dstack extract fill_diagonal flatten hstack insert
         meshgrid pad partition place put put_along_axis putmask ravel repeat reshape resize roll
         select setitem sort stack take take_along_axis tile tril triu vstack where""".split(),
         Kind.MOVES,
     ),
     "getitem": Kind.EXTRACTS,
+    "empty": Kind.RESERVES,
     "empty_like": Kind.RESERVES,
+    "full": Kind.FILLS,
     "fill": Kind.FILLS,
     "full_like": Kind.FILLS,
 }
@@ -82,7 +85,7 @@ class Following(Hooks):
             return False
 
     def copy(self, x: Any) -> Any:
-        return x.copy(order="K")
+        return x.copy(order="K") if isinstance(x, (self.array_type, np.generic)) else np.array(x)
 
     def where(self) -> Where:
         """Return the circumstances of the operation that is running."""
@@ -97,12 +100,13 @@ class Following(Hooks):
         *,
         written: Any = (),
         elementwise: bool = False,
+        heard_by: Sequence[Listener] = (),
     ) -> Any:
         """Run an operation on plain arrays, tell the listeners, and return stand-ins.
 
-        It overwrites `written` and its ``out``.
+        It overwrites `written` and its ``out``. The operands' listeners join `heard_by`.
         """
-        found: dict[Listener, None] = {}
+        found = dict.fromkeys(heard_by)
         given: dict[int, Any] = {}
 
         def strip(x: Any) -> Any:
@@ -167,7 +171,7 @@ class Following(Hooks):
         numbers = (int, float, complex) if elementwise else (float, complex)
 
         def is_operand(x: Any) -> bool:
-            return self._is_array(x) or type(x) in numbers
+            return self._is_array(x) or type(x) in numbers or _is_foreign(x)
 
         positional = hollowed(args, is_operand, operands)
         inputs = len(operands)
@@ -185,6 +189,11 @@ class Following(Hooks):
         if elementwise and inputs <= len(args):  # a list gives an operand for each element
             call.elementwise, call.unread = True, len(operands) - inputs
         return call
+
+
+def _is_foreign(x: Any) -> bool:
+    """Whether `x` is an array of another library, such as a pandas Series."""
+    return hasattr(type(x), "__array__") and not isinstance(x, (np.ndarray, np.generic))
 
 
 def _quietly() -> Any:

@@ -1,7 +1,10 @@
 """NumPy's part in tracing."""
 
 import contextlib
+import functools
 import operator
+import sys
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +18,8 @@ from . import glimpses
 from .following import Following, add_hooks
 
 _MAX_FINGERPRINTED = 1 << 16  # elements; a larger array is only kept from being written in a replay
+_MAKERS = """arange array asanyarray asarray ascontiguousarray asfortranarray empty eye full
+    geomspace identity linspace logspace ones zeros""".split()
 _OPERATORS = {
     "add": "add",
     "sub": "subtract",
@@ -36,9 +41,26 @@ class FollowedArray(np.ndarray[Any, Any]):
         self._listeners = getattr(parent, "_listeners", ())
 
 
+class _Namespace(types.ModuleType):
+    """Stands in for ``np`` in the user's module, so that the arrays it makes are followed too."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(np.__name__)
+        self.listener = listener
+        for name in _MAKERS:
+            setattr(self, name, functools.partial(self._make, name))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    def _make(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return HOOKS.run(name, getattr(np, name), args, kwargs, heard_by=[self.listener])
+
+
 class NumPyHooks(Following):
     """A scalar is followed too, by a subclass of its own type that keeps it in a 0-d array."""
 
+    namespace = "numpy"
     array_type = np.ndarray
     folder = frames.folder_of(np.__file__)
 
@@ -69,7 +91,11 @@ class NumPyHooks(Following):
         return stand_in
 
     def follow(self, x: Any, listener: Listener) -> Any:
-        stand_in = super().follow(x, listener)
+        if isinstance(x, types.ModuleType):
+            # Numba reads a function's globals when it compiles it, and knows only the real one.
+            stand_in = x if "numba" in sys.modules or x is not np else _Namespace(listener)
+        else:
+            stand_in = super().follow(x, listener)
         if stand_in is not x:
             self._followers.add(listener)
         if isinstance(x, np.generic) and stand_in is not x and type(x) not in _SCALARS:
@@ -77,6 +103,8 @@ class NumPyHooks(Following):
         return stand_in
 
     def release(self, x: Any, listener: Listener) -> Any:
+        if isinstance(x, _Namespace):
+            return np if x.listener is listener else x
         released = super().release(x, listener)
         if isinstance(x, np.generic) and isinstance(released, FollowedArray):
             return _rescaled(x, released._listeners)
@@ -92,7 +120,7 @@ class NumPyHooks(Following):
         return self.strip(x)[()] if isinstance(x, np.generic) else self.strip(x)
 
     def memory(self, x: Any) -> tuple[Any, Place | None]:
-        if isinstance(x, np.generic):
+        if not isinstance(x, np.ndarray):
             if not isinstance(x, self.stand_in_types):
                 return x, None
             x = self.strip(x)

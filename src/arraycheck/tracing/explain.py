@@ -38,10 +38,7 @@ def explain(finding: Finding, tape: Tape, destination: str, fallback: Where) -> 
             and hops[1].node.where.same_line(hops[0].node.where)
         ):
             hops = hops[1:]
-        hint = f"if it is there on purpose, pass allow={finding.kind!r}"
-        origin = _at_hop(
-            hops, causes.Cause(f"a literal {value}, placed by {hops[0].node.call.op}", hint)
-        )
+        origin = _at_hop(hops, _literal(hops[0], finding.kind))
     else:
         origin = _lost(finding, hops, tape, fallback, doubts)
     if origin.phase == "backward" and hops and not hops[0].node.where.sure:
@@ -51,6 +48,14 @@ def explain(finding: Finding, tape: Tape, destination: str, fallback: Where) -> 
     return dataclasses.replace(
         origin, reason=reason, exact=origin.exact and not doubts, _excerpt=excerpt
     )
+
+
+def _literal(hop: Hop, kind: str) -> causes.Cause:
+    value, node = values.SHOWN[kind], hop.node
+    if node.where.in_library() and kind == "nan":
+        return causes.Cause(f"the library marks an undefined result with {value} here")
+    hint = f"if it is there on purpose, pass allow={kind!r}"
+    return causes.Cause(f"a literal {value}, placed by {node.call.op}", hint)
 
 
 def _only_spreads(hop: Hop) -> bool:

@@ -99,6 +99,7 @@ class Generator(NamedTuple):
 class Hooks:
     """One library's part in tracing."""
 
+    namespace: str | None = None  # a module that `follow` takes too, to see the arrays it makes
     sees_every_write = True
     derives_ahead = False  # it computes parts of derivatives during the forward pass
 

@@ -93,14 +93,22 @@ class Reach:
         return {name: x for name, x in given.items() if type(x) in (bool, int, *_NUMBERS)}
 
     def replace(
-        self, change: Callable[[Any], Any], remade: Remade, *, captured: bool = True
+        self,
+        change: Callable[[Any], Any],
+        remade: Remade,
+        *,
+        captured: bool = True,
+        as_now: bool = False,
     ) -> None:
-        """Put ``change(leaf)`` for each leaf, in place. Tuples in `remade` are put back whole."""
-        for target, items, is_captured in self._holders:
-            if captured or not is_captured:
-                for key, value in items.items():
+        """Put ``change(leaf)`` in place of each leaf of the snapshot, or of each that is there now.
+
+        Tuples in `remade` are put back whole.
+        """
+        for holder in self._holders:
+            if captured or not holder.captured:
+                for key, value in (_read(holder) if as_now else holder.items).items():
                     if (new := _replaced(value, change, remade)) is not value:
-                        _put(target, key, new)
+                        _put(holder.target, key, new)
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:

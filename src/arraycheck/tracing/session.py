@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from ..reporting import pending
 from ..reporting.allow import Allow, parse_allow
 from ..reporting.options import Level, resolve
-from .hooks import Listener, all_hooks, hooks_for
+from .hooks import Hooks, Listener, all_hooks, hooks_for
 from .reach import Reach, Remade
 
 
@@ -53,13 +54,13 @@ def run(
 
     def follow(x: Any) -> Any:
         if id(x) not in stand_ins:
-            if (hooks := hooks_for(x)) is None or (new := hooks.follow(x, listener)) is x:
+            if (hooks := _owner(x)) is None or (new := hooks.follow(x, listener)) is x:
                 return x
             stand_ins[id(x)] = new
         return stand_ins[id(x)]
 
     def release(x: Any) -> Any:
-        return x if (hooks := hooks_for(x)) is None else hooks.release(x, listener)
+        return x if (hooks := _owner(x)) is None else hooks.release(x, listener)
 
     result: list[Any] = []
     remade: Remade = {}
@@ -72,7 +73,14 @@ def run(
         if stand_ins:
             around = Reach(reach.fn, (result, reach.args, reach.kwargs), {})
             around.replace(release, remade)
+            reach.replace(release, remade, as_now=True)  # what the call has put out of reach
     return result[0]
+
+
+def _owner(x: Any) -> Hooks | None:
+    if isinstance(x, ModuleType):
+        return next((hooks for hooks in all_hooks() if hooks.namespace == x.__name__), None)
+    return hooks_for(x)
 
 
 @contextlib.contextmanager
