@@ -239,3 +239,11 @@ def test_other_side_effects_are_not_repeated(jax, jnp):
 def test_it_refuses_to_be_traced(jax, jnp):
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(ac.locate(jnp.log))(jnp.ones(2))
+
+
+def test_a_number_that_was_read_from_an_array_is_no_literal(jnp):
+    def f(x):
+        y = jnp.exp(x)  # ORIGIN
+        return float(y) * jnp.zeros(())
+
+    expect(ac.locate(f)(jnp.array(100.0)), exact=False)

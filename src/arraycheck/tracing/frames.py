@@ -44,7 +44,6 @@ class Where(NamedTuple):
     iteration: tuple[int, ...] = ()
     derivative_of: str | None = None  # the forward operation or function, if the library says
     linearized: bool = False  # it may be part of a derivative, computed during the forward pass
-    compiled: bool = False  # it is inside a compiled program, where every number is a literal
     hides_rule: bool = False  # it is in a hand-written derivative, whose lines compiling has lost
     sure: bool = True  # False in a backward pass whose forward line is unknown
 
@@ -75,7 +74,7 @@ class Where(NamedTuple):
         line = self.line()
         text = linecache.getline(line.filename, line.lineno) if line else ""
         # With no source to read, as at a prompt, it is taken to be.
-        return bool(self.compiled or not text or self.in_library() or _SPELT_OUT.search(text))
+        return bool(not text or self.in_library() or _SPELT_OUT.search(text))
 
     def site(self, op: str | None) -> Site:
         """Return what a log line says of it."""

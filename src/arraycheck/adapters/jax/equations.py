@@ -105,7 +105,7 @@ class Context(NamedTuple):
         in_rule = self.is_custom and phase == "backward"
         function = frames.CUSTOM_RULE if in_rule else self.function and self.function.lstrip("_")
         return Where(
-            self.frames, phase, scope, (), self.iteration, function, linearized, self.compiled,
+            self.frames, phase, scope, (), self.iteration, function, linearized,
             hides_rule=in_rule and self.compiled,
         )  # fmt: skip
 
