@@ -1,10 +1,12 @@
 """Files that are damaged, or are not what they seem."""
 
+import gzip
 import io
 import json
 import pickle
 import random
 import sys
+import tarfile
 import warnings
 import zipfile
 
@@ -56,6 +58,15 @@ BAD = {
     "lfs.bin": (LFS, "Git LFS pointer"),
     "lfs.h5": (LFS, "Git LFS pointer"),
     "page.bin": (b"<!DOCTYPE html><title>404</title>   ", "a web page"),
+    "denied.bin": (b'<?xml version="1.0"?><Error></Error>', "the error that a server sends"),
+    "error.bin": (b'{"error": "no such file"}   ', "the error that a server sends"),
+    "gzip.bin": (gzip.compress(NPY).ljust(512, b"\0"), "a compressed file"),
+    "tar.bin": (tarfile.TarInfo("x.npy").tobuf(), "an archive"),
+    "model.bin": (b"GGUF\3\0\0\0", "a GGUF or GGML model"),
+    **{
+        f"pickle{protocol}.bin": (pickle.dumps({"w": 1.0}, protocol).ljust(64), "it is a pickle")
+        for protocol in (2, 4)
+    },
     "empty.bin": (b"", "it is empty"),
     "odd.bin": (b"12345", "no whole number of 4-byte float32"),
     "zeros.npy": (bytes(64), "does not start as a .npy file"),

@@ -26,6 +26,18 @@ _SIGNATURES = {
     "pickled torch": rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
     "safetensors": rb".{5}\0\0\0\{\s*[\"}]",
 }
+# What has a signature is not raw values, though --dtype would make numbers of it.
+_NOT_READ = {
+    "a compressed file; unpack it first": (
+        rb"\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|\xfd7zXZ\0|BZh[1-9]1AY&SY|\x04\x22\x4d\x18"
+    ),
+    "an archive; unpack it first": rb".{257}ustar[\0 ]|7z\xbc\xaf\x27\x1c",
+    "a pickle, and nothing is ever unpickled": (
+        rb"\x80[\4\5]\x95.{4}\0{4}|\x80[\2\3](\}q\0|\]q\0|c[a-z_.]+\n)"
+    ),
+    "a GGUF or GGML model, and those are not read": rb"GGUF|lmgg|fmgg|tjgg",
+    "text, such as the error that a server sends": rb'<\?xml |\{\s*"\w+"\s*:|Entry not found',
+}
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = (0, 512, 1024, 2048, 4096)  # a block of the user's may come first
 
@@ -99,11 +111,20 @@ def _members(
 
     if suffix in SUFFIXES:
         msg = f"it does not start as a {SUFFIXES[suffix]} file does"
+    elif what := _other_format(file):
+        msg = f"it is {what}"
     elif dtype is not None:
         return [contiguous("", dtype, raw.shape_of(size, dtype), read_at, 0)]
     else:
         msg = "it has no header of a known format; if it is raw values, name them with --dtype"
     raise ValueError(msg)
+
+
+def _other_format(file: BinaryIO) -> str | None:
+    start = file.read(512)
+    return next(
+        (what for what, sign in _NOT_READ.items() if re.match(sign, start, re.DOTALL)), None
+    )
 
 
 def _archive_members(
