@@ -167,10 +167,77 @@ def test_a_real_difference_does_not_pass_for_a_shift(compare):
     assert len(compare(a, b).findings) == 40
 
 
+def jax_calls(seed, dtype="fp32", noise=0.0, wrong=()):
+    """Log ten calls of one program, each in an order of its own. `line` numbers the records."""
+    program, rng, lines = random.Random(-1), random.Random(seed), []
+    ops = [(program.choice(["mul", "add", "tanh"]), program.uniform(1, 3)) for _ in range(60)]
+    for call in range(10):
+        for i in sorted(range(60), key=lambda i: i + rng.uniform(0, 25)):
+            (op, peak), number = ops[i], 60 * call + i
+            peak *= (
+                (1 + call / 200) * (1 + rng.uniform(-noise, noise)) * (9 if number in wrong else 1)
+            )
+            lines.append(line(op, peak, dtype=dtype, backend="jax", line=number))
+    return lines
+
+
+@pytest.mark.parametrize(("dtype", "noise"), [("fp32", 0), ("fp32", 1e-4), ("bf16", 0.05)])
+@pytest.mark.parametrize("kept", [600, 400])
+def test_jax_records_pair_in_any_order(compare, dtype, noise, kept):
+    a = jax_calls(0)
+    healthy = compare(a, jax_calls(1, dtype, noise)[:kept])
+    assert (healthy.first, len(healthy.unpaired)) == (None, 600 - kept)
+    faulty = compare(a, jax_calls(1, dtype, noise, wrong=[200])[:kept])
+    assert [(row.b.lineno, row.index // 60) for row in faulty.findings] == [(200, 3)]
+    parted = compare(a, jax_calls(1, dtype, noise, wrong=range(180, 600))[:kept])
+    assert 180 <= parted.first.index < 200
+    assert len(parted.findings) >= 0.95 * (kept - 180)
+
+
+def test_a_real_difference_in_jax_does_not_pass_for_another_order(compare):
+    a, b = ([line("mul", start * 2.0**i, backend="jax") for i in range(40)] for start in (1, 2))
+    assert compare(a, b).first.index == 0
+
+
 def test_steps_pair_with_their_own(compare):
     a = [line(peak=1.0 + step, step=step) for step in range(6)]
     comparison = compare(a, [a[3], line(peak=9.0, step=4)])
     assert (comparison.first.step, [row.step for row in comparison.unpaired]) == (4, [0, 1, 2, 5])
+
+
+def test_a_named_tensor_of_another_size_is_a_finding(compare):
+    a, b = ([line("", name="x"), line("", name="y", size=size)] for size in (50, 60))
+    first = compare(a, b).first
+    assert (first.name, first.finding) == ("y", "shape")
+    assert first.reason == "a has 50 values, and b has 60"
+    assert compare([*a, b[1]], b).ok
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "cause"),
+    [
+        ([line(rank=0), line(rank=1)], [line(rank=0)], "no record of rank 1 in"),
+        ([line(), *[line("add")] * 2], [line(), *[line("sub")] * 2], "under half of either log"),
+    ],
+)
+def test_runs_that_were_hardly_compared_are_not_sound(tmp_path, a, b, cause):
+    paths = write_log(tmp_path / "a", a), write_log(tmp_path / "b", b)
+    for x, y in (paths, paths[::-1]):
+        done = arraycheck("compare", x, y)
+        assert (done.status, ac.compare(x, y).ok) == (2, False)
+        assert done.out.startswith("Not all could be compared")
+        assert cause in done.err
+
+
+def test_a_torn_overflow_is_a_lost_finding(tmp_path):
+    log = write_log(tmp_path / "a", [line(), line(peak=1e6, overflows="float16")[:-4]])
+    assert arraycheck("report", log).status == 2
+
+
+def test_no_cell_is_a_formula_where_semicolons_split_them(tmp_path):
+    log = write_log(tmp_path / "a", [line(name="x%3B%3D1+1%3B%20@y%3Bz")])
+    arraycheck("report", log, "--csv", tmp_path / "rows.csv")
+    assert "x;'=1+1;' @y;z," in (tmp_path / "rows.csv").read_text("utf-8")
 
 
 def test_named_tensors_pair_in_any_order(compare):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import arraycheck as ac
@@ -30,6 +31,27 @@ def test_mixed_precision_with_a_loss_scale(tmp_path, torch):
     assert ac.compare(reference, scaled, loss_scale=2.0**23).first.finding == "drift"
     assert "_to_copy" in {row.op for row in comparison.unpaired}
     assert [row.op for row in comparison.rows if row.a and row.b].count("addmm") == 2
+
+
+@pytest.mark.needs("jax")
+def test_a_compiled_jax_program_agrees_with_itself(tmp_path):
+    import jax
+    import jax.numpy as jnp
+
+    def loss(weights, x):
+        return sum(jnp.tanh(x @ w).mean() for w in weights)
+
+    watched = ac.watch(jax.jit(jax.grad(loss)), level="all")
+    x, *weights = np.random.default_rng(0).normal(size=(5, 16, 16)).astype("float32")
+    for name, factor in [("a", 1), ("b", 1), ("wrong", 2)]:
+        with ac.options(output_dir=tmp_path / name):
+            for _ in range(3):
+                watched([*weights[:3], factor * weights[3]], x)
+            jax.effects_barrier()
+    same = ac.compare(tmp_path / "a", tmp_path / "b")
+    assert (same.ok, len(same.unpaired)) == (True, 0), same
+    findings = ac.compare(tmp_path / "a", tmp_path / "wrong").findings
+    assert [row.op for row in findings if row.phase == "forward"].count("dot_general") == 3
 
 
 @pytest.mark.needs("pretrained")

@@ -14,11 +14,13 @@ from ..reporting.lines import NON_FINITE
 from .alignment import Pairs, align
 from .comparison import FINDINGS, Row, Table
 from .logs import Log, Vocabulary, groups, interleaved, numbered
+from .matching import counterparts, match
 from .verdicts import Judge
 
 _CAST = re.compile(
     r"(.*[.:])?(cast|cast_grad|to|_to_copy|astype|convert_element_type|transfer_dtype)_?(\.\w+)?"
 )
+_WHAT_PAIRS = "a pair has the same operation, tensor name, size and rank"
 _SHARED = ("name", "op", "step", "phase", "rank")
 
 
@@ -36,10 +38,7 @@ class RunTable(Table):
         self.has_a, self.has_b = in_a >= 0, in_b >= 0
         paired = self.has_a & self.has_b
         if not paired.any():
-            msg = (
-                f"no record of {a} pairs with one of {b}, so nothing was compared; "
-                "a pair has the same operation, tensor name, size and rank"
-            )
+            msg = f"no record of {a} pairs with one of {b}, so nothing was compared; {_WHAT_PAIRS}"
             raise ValueError(msg)
 
         self.kinds = np.where(self.has_a, self.logs[0]["op"][in_a], self.logs[1]["op"][in_b])
@@ -71,6 +70,7 @@ class RunTable(Table):
             for log in self.logs
             if log.problems.lost_findings
         ]
+        self.failures += _uncovered(self.logs, (in_a[paired], in_b[paired]))
 
     def _own_columns(self, positions: HostArray) -> dict[str, Any]:
         in_a, in_b, codes = self.in_a[positions], self.in_b[positions], self.codes[positions]
@@ -109,6 +109,22 @@ class RunTable(Table):
         return self._own_columns(positions) | {"a": a, "b": b}
 
 
+def _uncovered(logs: tuple[Log, Log], paired: Pairs) -> Iterator[str]:
+    """Say where too little was paired for an agreement to speak for the runs."""
+    for log, other, rows in zip(logs, logs[::-1], paired, strict=True):
+        if len(ranks := np.setdiff1d(log.launcher_rank, log.launcher_rank[rows])):
+            more = f" (nor of {count(len(ranks) - 1, 'other rank')})" if len(ranks) > 1 else ""
+            which = f"rank {ranks[0]:.0f}{more} in {log.path}"
+            yield f"no record of {which} pairs with one of {other.path}"
+    fewest = min(int(np.count_nonzero(~_casts(log))) for log in logs)
+    if 2 * len(paired[0]) < fewest:
+        yield f"under half of either log could be paired; {_WHAT_PAIRS}"
+
+
+def _casts(log: Log) -> HostArray:
+    return log.map("op", lambda op: bool(op and _CAST.fullmatch(op)))
+
+
 def _rows(logs: tuple[Log, Log], judge: Judge) -> Pairs:
     """Return each row's record in either log, or -1, in the order of execution."""
     a, b = logs
@@ -117,13 +133,27 @@ def _rows(logs: tuple[Log, Log], judge: Judge) -> Pairs:
         fields += ["name", "phase"]
     # Runs that share no step are taken to count their steps differently.
     by_step = len(np.intersect1d(np.unique(a["step"]), np.unique(b["step"]))) > 0
-    both = numbered(*(np.concatenate([a[f], b[f]]) for f in fields + ["step"] * by_step))
+    columns = {f: np.concatenate([a[f], b[f]]) for f in fields + ["step"] * by_step}
+    if "name" in columns:  # a tensor that the program named is itself whatever its size
+        columns["size"] = np.where(_named_once(logs, columns), 0, columns["size"])
+    both = numbered(*columns.values())
+    del columns
     keys = both[: len(a)], both[len(a) :]
-    casts = [log.map("op", lambda op: bool(op and _CAST.fullmatch(op))) for log in logs]
+    casts = [_casts(log) for log in logs]
+    # XLA runs the independent operations of a program side by side, in any order.
+    of_jax = np.concatenate([log.is_("backend", "jax") for log in logs])
+    loose = [np.isin(side, both[of_jax]) for side in keys]
 
     pieces = []
     for stream in _streams(logs):
-        pieces.append(_in_order(stream, _pair(stream, keys, casts, logs, judge)))
+        found = [(stream[0][:0], stream[1][:0])]
+        for unordered, pair in [(False, _pair), (True, _pair_unordered)]:
+            at = [np.flatnonzero(loose[s][stream[s]] == unordered) for s in (0, 1)]
+            if len(at[0]) and len(at[1]):
+                i, j = pair((stream[0][at[0]], stream[1][at[1]]), keys, casts, logs, judge)
+                found.append((at[0][i], at[1][j]))
+        i, j = (np.concatenate(side) for side in zip(*found, strict=True))
+        pieces.append(_merged(stream, (i, j)))
     in_a, in_b = (np.concatenate(side) for side in zip(*pieces, strict=True))
     if len(pieces) == 1:
         return in_a, in_b
@@ -131,6 +161,17 @@ def _rows(logs: tuple[Log, Log], judge: Judge) -> Pairs:
     steps = np.where(in_a >= 0, a["step"][in_a], b["step"][in_b] if by_step else math.nan)
     order = interleaved(streams, steps)
     return in_a[order], in_b[order]
+
+
+def _named_once(logs: tuple[Log, Log], columns: dict[str, HostArray]) -> HostArray:
+    """Return which records have a name, no operation, and no namesake in their step and rank."""
+    named: HostArray = (columns["name"] != 0) & (columns["op"] == 0)
+    if named.any():
+        ranks = np.concatenate([log.launcher_rank for log in logs])
+        kinds = numbered(*(c[named] for f, c in columns.items() if f != "size"))
+        own = numbered(kinds, ranks[named], np.flatnonzero(named) < len(logs[0]))
+        named[named] = ~np.isin(kinds, kinds[np.bincount(own)[own] > 1])
+    return named
 
 
 def _streams(logs: tuple[Log, Log]) -> Iterator[Pairs]:
@@ -162,8 +203,6 @@ def _pair(
 ) -> Pairs:
     """Return the positions in one stream that are paired."""
     a, b = stream
-    if not (len(a) and len(b)):
-        return a[:0], b[:0]
     main = [np.flatnonzero(~cast[rows]) for cast, rows in zip(casts, stream, strict=True)]
     main_a, main_b = a[main[0]], b[main[1]]
 
@@ -183,7 +222,7 @@ def _pair(
     cast_at = [np.flatnonzero(cast[rows]) for cast, rows in zip(casts, stream, strict=True)]
     between = np.concatenate([np.searchsorted(paired[s], cast_at[s]) for s in (0, 1)])
     kinds = np.concatenate([keys[s][stream[s][cast_at[s]]] for s in (0, 1)])
-    extra = [_counterparts(numbered(between, kinds), cast_at)]
+    extra = [counterparts(numbered(between, kinds), cast_at)]
 
     # A tensor with a name of its own is paired even if it came in another order.
     left = []
@@ -192,24 +231,32 @@ def _pair(
         free = (np.bincount(own)[own] == 1) & (logs[s]["name"][stream[s]] != 0)
         free[paired[s]] = free[cast_at[s]] = False
         left.append(np.flatnonzero(free))
-    extra.append(_counterparts(np.concatenate([keys[s][stream[s][left[s]]] for s in (0, 1)]), left))
+    extra.append(counterparts(np.concatenate([keys[s][stream[s][left[s]]] for s in (0, 1)]), left))
     i, j = (np.concatenate(side) for side in zip(paired, *extra, strict=True))
     return i, j
 
 
-def _counterparts(kinds: HostArray, positions: list[HostArray]) -> Pairs:
-    """Pair in order the items of each kind that both sides have equally many of."""
-    sides = kinds[: len(positions[0])], kinds[len(positions[0]) :]
-    size = int(kinds.max(initial=0)) + 1
-    even = np.bincount(sides[0], minlength=size) == np.bincount(sides[1], minlength=size)
-    i, j = (
-        at[even[side]][np.argsort(side[even[side]], kind="stable")]
-        for at, side in zip(positions, sides, strict=True)
+def _pair_unordered(
+    stream: Pairs, keys: Pairs, casts: list[HostArray], logs: tuple[Log, Log], judge: Judge
+) -> Pairs:
+    """Return the positions that are paired, among records whose order varies from run to run."""
+    a, b = stream
+    figures = (np.concatenate([logs[0][f][a], logs[1][f][b]]) for f in ("min", "max", "mean"))
+    values = numbered(*figures)
+
+    def distance(i: HostArray, j: HostArray) -> HostArray:
+        codes, difference, tolerance = judge.pairs(a[i], b[j])
+        return np.where(codes == 0, np.minimum(difference / tolerance, 1), math.inf)
+
+    return match(
+        (keys[0][a], keys[1][b]),
+        (values[: len(a)], values[len(a) :]),
+        (casts[0][a], casts[1][b]),
+        distance,
     )
-    return i, j
 
 
-def _in_order(stream: Pairs, paired: Pairs) -> Pairs:
+def _merged(stream: Pairs, paired: Pairs) -> Pairs:
     """Make rows in the first run's order. A record of the second alone follows its forerunner."""
     a, b = stream
     partner = np.full(len(a), -1)

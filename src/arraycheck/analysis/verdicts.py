@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.display import number
+from ..core.display import count, number
 from ..core.dtypes import DTYPES
 from ..kernels.host import HostArray
 from . import rules
 from .logs import Log, groups
 from .values import limits
 
-_NON_FINITE, _UNDERFLOW, _DRIFT = 1, 2, 3  # in the order of comparison.FINDINGS
+_NON_FINITE, _UNDERFLOW, _DRIFT, _SHAPE = 1, 2, 3, 4  # in the order of comparison.FINDINGS
 _FIGURES = ("max", "min", "mean", "root mean square")
 _BATCH = 1 << 16
 
@@ -148,6 +148,8 @@ class Judge:
         ):
             if code == _NON_FINITE or x is None or y is None:
                 reasons.append(rules.non_finite_reason(x, y))
+            elif code == _SHAPE:
+                reasons.append(f"a has {count(x.size, 'value')}, and b has {y.size:,}")
             elif code == _UNDERFLOW:
                 reasons.append(rules.underflow_reason(x, y))
             else:
@@ -207,5 +209,9 @@ def _judged(
         underflow |= (flushed > rules.MOST_FLUSHED) & narrower & (drifted | gradient)
 
     non_finite = (a.nan != b.nan) | (a.inf != b.inf) | (np.abs(a.signed_inf - b.signed_inf) > 0)
-    code = np.select([non_finite, underflow, drifted], [_NON_FINITE, _UNDERFLOW, _DRIFT], 0)
+    code = np.select(
+        [a.size != b.size, non_finite, underflow, drifted],
+        [_SHAPE, _NON_FINITE, _UNDERFLOW, _DRIFT],
+        0,
+    )
     return _Verdict(code.astype(np.int8), difference, tolerance, figure, scale)

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,6 +19,8 @@ from ..kernels.host import HostArray
 # A list for each field. A dict of such lists is an object within each row.
 Columns = dict[str, Any]
 _BATCH = 4096
+# A cell also starts after a semicolon, for an Excel whose locale has a decimal comma.
+_BEFORE_A_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[ "']*+[-=+@])""")
 
 
 def batches(positions: HostArray, columns: Callable[[HostArray], Columns]) -> Iterator[Columns]:
@@ -63,9 +66,7 @@ def json_lines(columns: Columns) -> list[str]:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        text = printable(value)
-        # A spreadsheet would run these as formulas.
-        return f"'{text}" if text.lstrip(" \"'").startswith(("=", "+", "-", "@")) else text
+        return _BEFORE_A_FORMULA.sub("'", printable(value))
     if isinstance(value, tuple):
         return str(list(value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

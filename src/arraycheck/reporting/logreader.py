@@ -112,7 +112,7 @@ def read_file(path: Path, problems: Problems) -> Iterator[Batch]:
         except ValueError as error:
             damage = damage or f"{path}, line {number}: skipped a damaged line ({error})"
             damaged += 1
-            problems.lost_findings += f"{TAG} [E" in line
+            problems.lost_findings += f"{TAG} [E" in line or ", overflows=" in line
     if batch.lines:
         yield batch
     if damaged:
