@@ -68,6 +68,12 @@ def test_findings(a, b, finding, worst):
         assert worst is ... or row.worst == worst
 
 
+def test_a_reason_says_what_its_percentage_is_of():
+    a, b = np.float32([1024] * 9 + [1]), np.float32([1024.001] * 9 + [5])
+    assert ac.compare(a, b).first.reason.endswith("of the typical magnitude, 1024")
+    assert "typical" not in ac.compare(a[9:], b[9:]).first.reason
+
+
 def test_an_overflow_is_named():
     first = ac.compare([1.0, 7e4], np.float16([1, np.inf])).first
     assert first.reason.startswith("float16 overflow: b has 1 Inf, where a reaches 70000")

@@ -124,9 +124,9 @@ def difference_of(
     """Return the fields of the row for two tensors, of which `b` is `scale` times too large."""
     epsilon = max(limits(a.dtype)[0], limits(b.dtype)[0])
     tolerance = epsilon**rules.ELEMENT_DIGITS if rtol is None or not epsilon else rtol
-    scan = _Scan(a, b, scale, tolerance, 0.0)
+    scan = _Scan(a, b, scale, tolerance, typical := 0.0)
     if scan.mismatched and epsilon:
-        scan = _Scan(a, b, scale, tolerance, scan.median_magnitude())
+        scan = _Scan(a, b, scale, tolerance, typical := scan.median_magnitude())
     x, y = stats_of(name, a, scan.partials[0]), stats_of(name, b, scan.partials[1])
     described = [
         rules.Described(str(s.dtype), s.size, s.num_nan, s.num_inf, s.num_zero, (s.max, s.min))
@@ -150,6 +150,8 @@ def difference_of(
         )
         if epsilon:
             reason += f": {rules.excess(scan.difference, tolerance, given=rtol is not None)}"
+            if typical > max(abs(u), abs(v) / scale):
+                reason += f" of the typical magnitude, {number(typical)}"
     return {
         "finding": finding,
         "reason": reason,
