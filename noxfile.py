@@ -189,7 +189,7 @@ def neon(session):
 
 @nox.session(default=False)
 def jax_thorough(session):
-    """Check every correct function's outputs and gradients on JAX, eager and compiled."""
+    """Run the JAX tests that take longest to compile."""
     _test(session, "jax:thorough", "jax")
 
 

@@ -248,7 +248,7 @@ ALL = [
     Torch("torch"),
     Torch("torch-core", kernel="array-api"),
     Jax("jax"),
-    Jax("jax-core", kernel="array-api", examples=2),
+    Jax("jax-core", needs="jax:thorough", kernel="array-api", examples=2),
     Jax("jax-core-x32", kernel="array-api", examples=2, x64=False, tolerance=1e-4),
     Jit("jit"),
     Jit("jit-x32", x64=False),

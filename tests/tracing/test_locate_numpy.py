@@ -495,3 +495,8 @@ def test_an_array_of_another_library_among_the_operands(pandas):
         return np.asarray(column) * 2
 
     expect_input(ac.locate(f)(pandas.Series([1.0, NAN])), "column", (1,))
+
+
+def test_a_sum_that_overflows_both_ways():
+    x = np.tile([1e308, -1e308], 16)
+    assert ac.locate(np.sum)(x).reason.startswith("float64 overflow: the terms of sum")

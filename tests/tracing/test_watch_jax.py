@@ -173,7 +173,7 @@ def test_a_long_loop_is_stopped(jax, jnp, monkeypatch):
     monkeypatch.setattr(gates, "_on_host", lambda *args: calls.append(1) or on_host(*args))
     f = jax.jit(lambda x: jax.lax.fori_loop(0, 20_000, lambda _, x: jnp.log(x), x))
     assert "op=log" in str(failure(ac.watch(f), 0.5))
-    assert len(calls) < 2000
+    assert len(calls) < 3000
     ac.flush()
 
 
@@ -195,3 +195,13 @@ def test_explicit_sharding(jax, jnp):
 def test_an_empty_segment_is_a_mask(jax, jnp):
     f = ac.watch(lambda x: jnp.exp(jax.ops.segment_max(x, jnp.array([0, 0]), 2)))
     assert f(jnp.zeros(2)).tolist() == [1, 0]
+
+
+def test_a_full_log_is_in_the_order_of_the_program(jax, jnp, tmp_path):
+    names = ["sin", "exp", "tanh", "cos", "sqrt", "log1p"] * 2
+
+    def f(x):
+        return [getattr(jnp, name)(x[: 9000 >> i]) for i, name in enumerate(names)]
+
+    records = logged(tmp_path, jax.jit(f), jnp.ones(9000), level="all")
+    assert [record.op for record in records] == names

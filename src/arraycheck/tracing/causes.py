@@ -24,6 +24,7 @@ _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "mod": 
 _DOMAINS = {"asin": "[-1, 1]", "acos": "[-1, 1]", "atanh": "(-1, 1)", "acosh": "[1, Inf)"}
 _POLES = ("log", "log2", "log10", "rsqrt", "reciprocal", "lgamma", "gammaln", "digamma", "logit")
 _GROWING = re.compile(r"exp|sinh|cosh|pow|square|mul|add|sub|sum|prod|mm|dot|conv|cast|mean|norm")
+_SUMMING = re.compile(r"(reduce_|cum)?sum|dot(_general)?|matmul|(add|b)?mm|conv.*")
 _STEEP_AT_ZERO = re.compile(r"sqrt|norm|std|hypot|dist|\*\* ?0?\.5|pow")
 
 WHERE = (
@@ -110,6 +111,9 @@ def of_finite(facts: Facts) -> Cause:
         return Cause(text)
     if "cholesky" in op:
         return Cause(f"{text} of a matrix that is not positive definite")
+    if _SUMMING.fullmatch(op):
+        reason = f"{facts.dtype} overflow: the terms of {text} reach both +Inf and -Inf"
+        return Cause(reason, HALF_OVERFLOW if facts.dtype == "float16" else None)
     if op == "gather":
         return Cause("an index is out of bounds, and gather fills its place with NaN")
     half = "an intermediate value may not fit float16; " + HALF_OVERFLOW

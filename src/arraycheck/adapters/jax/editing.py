@@ -15,7 +15,8 @@ from ...tracing import values
 from ...tracing.watching import Selection
 from . import equations
 from .equations import CALLS, CARRIES, MOVES, PICKS, Context, is_inexact
-from .gates import Excuse, Inbox, Spot, alarm_p, any_suspect, watch_p
+from .gates import Excuse, Spot, alarm_p, any_suspect, watch_p
+from .inbox import Inbox
 from .probe import callback_effects
 from .reduction import standard_promotion
 
@@ -101,6 +102,7 @@ class Editor:
     )
     checks: int = 0  # the operations that were selected
     changed: bool = False
+    _loop_order: int | None = None  # while inside a loop, the place of the outermost one
 
     def program(
         self,
@@ -115,6 +117,12 @@ class Editor:
             edits = [self._jaxpr(b, masked[1:], context, times) for b in params["branches"]]
             results = list(map(any, zip(*(edit[1] for edit in edits), strict=True)))
             return params | {"branches": tuple(edit[0] for edit in edits)}, results
+        if op in ("scan", "while") and self._loop_order is None:
+            self._loop_order = self.checks + 1
+            try:
+                return self.program(op, params, masked, context, times)
+            finally:
+                self._loop_order = None
         if op == "scan":
             start, count = equations.scan_layout(params)
             edited, results = self._loop(
@@ -152,7 +160,9 @@ class Editor:
         excuse, taken = excuse_for(op, operands, masked)
         if self.options.dump_dir is not None and not self.alarm:
             taken += [i for i, x in enumerate(operands) if equations.holds_numbers(x)]
-        return Spot(op, context.where(), self.options, excuse, self.inbox), taken
+        in_loop = self._loop_order is not None
+        order = self.checks if self._loop_order is None else self._loop_order
+        return Spot(op, context.where(), self.options, excuse, self.inbox, order, in_loop), taken
 
     def _loop(
         self, body: Any, masked: list[bool], start: int, count: int, context: Context, times: int
@@ -215,54 +225,53 @@ class Editor:
             return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
 
         for eqn in jaxpr.eqns:
-            op, invars, context = (
-                eqn.primitive.name,
-                named(eqn.invars),
-                outer.within(eqn.source_info),
-            )
-            masked = list(map(body.is_masked, invars))
-            avals = [x.aval for x in invars]
+            invars, context = named(eqn.invars), outer.within(eqn.source_info)
+            # A program is made of many small functions, which can share one alarm.
             if self.alarm and _can_inline(eqn):
-                # So that one alarm serves the many small functions that a program is made of.
-                inner = equations.opened(eqn.params[CALLS[op]])[0]
-                results = self._copy(
-                    body, inner, dict(zip(inner.invars, invars, strict=True)), context, times
-                )
-                names.update(zip(eqn.outvars, results, strict=True))
-                continue
-            outvars = [
-                Var(v.aval) if inlined is not None or isinstance(v, DropVar) else v
-                for v in eqn.outvars
-            ]
-            originals = eqn.outvars
-            eqn, spot = eqn.replace(invars=invars, outvars=outvars), None
-            if op in equations.PROGRAMS and not context.is_a_check():
-                params, results = self.program(
-                    op, eqn.params, masked, context.calling(eqn.params), times
-                )
-                eqn = eqn.replace(
-                    params=params, effects=eqn.effects | equations.callbacks_in(params)
-                )
+                inner = equations.opened(eqn.params[CALLS[eqn.primitive.name]])[0]
+                given = dict(zip(inner.invars, invars, strict=True))
+                results = self._copy(body, inner, given, context, times)
             else:
-                results = [stays_masked(op, masked)] * len(outvars)
-                if outvars and hasattr(outvars[0].aval, "dtype") and not context.is_a_check():
-                    self.counts[op, values.dtype_name(outvars[0].aval.dtype)] += times
-                    spot = self.spots(op, avals, outvars[0].aval, masked, context)
-            body.eqns.append(eqn)
-            for old, output, is_masked in zip(originals, outvars, results, strict=True):
-                names[old] = output
-                if not is_inexact(output.aval):
-                    continue
-                if spot is not None:
-                    others = [invars[i] for i in spot[1]]
-                    if self.alarm:
-                        body.needs.append(_Need(output, spot[0].excuse, others))
-                    else:
-                        names[old] = Var(output.aval)
-                        self._add(body, watch_p, [output, *others], [names[old]], spot=spot[0])
-                if is_masked:
-                    body.masked.add(names[old])
+                fresh = inlined is not None
+                outvars = [Var(v.aval) if fresh or type(v) is DropVar else v for v in eqn.outvars]
+                results = self._write(
+                    body, eqn.replace(invars=invars, outvars=outvars), context, times
+                )
+            names.update(zip(eqn.outvars, results, strict=True))
         return named(jaxpr.outvars)
+
+    def _write(self, body: _Body, eqn: Any, context: Context, times: int) -> list[Any]:
+        """Write one equation and its checks. Return what stands for its outputs from now on."""
+        op, outputs, due = eqn.primitive.name, list(eqn.outvars), None
+        masked = list(map(body.is_masked, eqn.invars))
+        if op in equations.PROGRAMS and not context.is_a_check():
+            params, results = self.program(
+                op, eqn.params, masked, context.calling(eqn.params), times
+            )
+            eqn = eqn.replace(params=params, effects=eqn.effects | equations.callbacks_in(params))
+        else:
+            results = [stays_masked(op, masked)] * len(outputs)
+            if outputs and hasattr(outputs[0].aval, "dtype") and not context.is_a_check():
+                self.counts[op, values.dtype_name(outputs[0].aval.dtype)] += times
+                due = self.spots(op, [x.aval for x in eqn.invars], outputs[0].aval, masked, context)
+        body.eqns.append(eqn)
+        for slot, output in enumerate(eqn.outvars):
+            if is_inexact(output.aval):
+                if due is not None:
+                    outputs[slot] = self._check(
+                        body, output, due[0], [eqn.invars[i] for i in due[1]]
+                    )
+                if results[slot]:
+                    body.masked.add(outputs[slot])
+        return outputs
+
+    def _check(self, body: _Body, output: Any, spot: Spot, others: list[Any]) -> Any:
+        if self.alarm:
+            body.needs.append(_Need(output, spot.excuse, others))
+            return output
+        checked = Var(output.aval)
+        self._add(body, watch_p, [output, *others], [checked], spot=spot)
+        return checked
 
     def _add(
         self, body: _Body, primitive: Any, invars: list[Any], outvars: list[Any], **params: Any

@@ -6,7 +6,6 @@ one output of one operation, and passes it on.
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,10 +24,11 @@ from ...reporting.report import largest_finite
 from ...tracing.frames import Where
 from ...tracing.watching import tell
 from . import delivery
+from .inbox import Inbox, Letter
 from .probe import KINDS, Check, callback_effects, check_p, lanes_first, placement, suspect
 from .reduction import holds, standard_promotion
 
-_MAX_IGNORED = 1000  # callbacks after the first failure, before a loop is stopped
+_MAX_WAITING = 2000  # letters; then they are reported, and at `abort` a loop is stopped
 
 
 class Excuse(NamedTuple):
@@ -40,17 +40,6 @@ class Excuse(NamedTuple):
     arrays: int = 0  # how many follow
 
 
-@dataclasses.dataclass(eq=False)
-class Inbox:
-    """Where the callbacks of one program leave what they found, for the call that waits."""
-
-    alarms: int = 0
-    findings: int = 0
-    error: NonFiniteError | None = None
-    ignored: int = 0
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Spot:
     """An operation's output, as far as it is known before any value is."""
@@ -60,6 +49,8 @@ class Spot:
     options: Options
     excuse: Excuse
     inbox: Inbox | None  # None if no call waits, because the program is part of a larger one
+    order: int = 0  # in the program; all that are in one loop share it
+    in_loop: bool = False
 
     def __repr__(self) -> str:  # as a jaxpr shows it
         return f"{self.op}:{self.options.level}"
@@ -164,6 +155,12 @@ def _stage_watch(
         gate = holds(remainder, kinds, largest_finite(options.target))
     else:
         gate = suspect(remainder, kinds)
+    if spot.inbox is not None and not spot.in_loop:  # the inbox puts it in order
+        if options.level == "all":
+            branch(True)
+        else:
+            lax.cond(gate, lambda: branch(True), lambda: False)
+        return [output]
     taken = lax.cond(gate, lambda: branch(True), lambda: branch(False))
     # The compiler cannot see that this changes nothing, so whatever reads the output waits for
     # its callback, and the operation that made a value is reported before those that carry it.
@@ -177,33 +174,37 @@ def _watch_now(output: Any, *rest: Any, spot: Spot) -> None:
         return
     with standard_promotion():
         offends = holds(_unexcused(excuse, output, rest[: excuse.arrays]), KINDS)
-    if error := _report(spot, s, bool(offends), output, rest[excuse.arrays :]):
+    if error := _post(spot, s, bool(offends), [output, *rest[excuse.arrays :]]):
         raise error
 
 
-def _report(spot: Spot, s: Stats, offends: bool, output: Any, operands: Sequence[Any]) -> Any:
-    if spot.inbox is not None and offends and not s.ok:
-        spot.inbox.findings += 1
-    return tell(s, output, spot.op, spot.where, operands, spot.options, excused=not offends)
-
-
 def _on_host(
-    spot: Spot, device: str, program: delivery.Program, offends: Any, output: Any, *operands: Any
+    spot: Spot, device: str, program: delivery.Program, offends: Any, *arrays: Any
 ) -> None:
-    inbox = spot.inbox
-    if inbox is not None and inbox.error is not None:
-        inbox.ignored += 1
-        if inbox.ignored > _MAX_IGNORED and program.on_one_device:
-            delivery.fail(inbox.error, program)
-        return
-    output = np.asarray(output)
-    s = measure(output, None, False)
+    on_host = [np.asarray(x) for x in arrays]
+    s = measure(on_host[0], None, False)
     s = Stats(None, s._description._replace(backend="jax", device=device), s._partial)
-    if error := _report(spot, s, bool(offends), output, [np.asarray(x) for x in operands]):
-        if inbox is None:
-            delivery.fail(error, program)
-        else:
-            inbox.error = error
+    error = _post(spot, s, bool(offends), on_host)
+    if error is not None and (spot.inbox is None or program.on_one_device):
+        delivery.fail(error, program)
+
+
+def _post(spot: Spot, s: Stats, offends: bool, arrays: Sequence[Any]) -> NonFiniteError | None:
+    """Report an output, now or through the inbox. Return an error if the program should stop."""
+    inbox, options, is_finding = spot.inbox, spot.options, offends and not s.ok
+
+    def report(arrays: Sequence[Any] | None) -> NonFiniteError | None:
+        output, *operands = arrays or [None]
+        settings = options if arrays else options._replace(dump_dir=None)
+        return tell(s, output, spot.op, spot.where, operands, settings, excused=not offends)
+
+    if inbox is None:
+        return report(arrays)
+    inbox.findings += is_finding
+    kept = list(map(np.array, arrays)) if is_finding and options.dump_dir is not None else None
+    if inbox.post(Letter(spot.order, report, kept), options.max_dumps) >= _MAX_WAITING:
+        inbox.deliver()
+    return inbox.error
 
 
 alarm_p = _effectful("arraycheck_alarm", 0, _stage_alarm, _alarm_now)

@@ -21,7 +21,8 @@ from . import equations
 from .calls import is_constant
 from .editing import Editor, is_literal_mask, is_unconstrained, stays_masked
 from .equations import MOVES, PICKS, Context, bound, is_inexact
-from .gates import Inbox, watch_p
+from .gates import watch_p
+from .inbox import Inbox
 
 _MAX_EDITS = 256  # of one jaxpr
 
@@ -158,17 +159,14 @@ class Program:
         """Run with a check on each operation. Return `earlier` outputs, if there are some."""
         inbox, params = edit.editor.inbox, self.params | edit.params
         assert inbox is not None
-        with inbox.lock:
-            inbox.error, inbox.findings, inbox.ignored = None, 0, 0
+        with inbox.call:
+            inbox.findings = 0
             try:
-                fresh = bound(
-                    self.primitive,
-                    params if earlier is None else equations.undonated(params),
-                    self.operands,
-                )
-                jax.block_until_ready(fresh)
+                params = params if earlier is None else equations.undonated(params)
+                fresh = jax.block_until_ready(bound(self.primitive, params, self.operands))
                 jax.effects_barrier()
             finally:
+                inbox.deliver()
                 error, inbox.error, found = inbox.error, None, inbox.findings
         if error is not None:
             raise error
