@@ -40,6 +40,11 @@ def test_importing_and_checking_numpy_loads_no_other_library():
     assert not heavy & set(done.stdout.split())
 
 
+def test_testing_needs_no_import_of_its_own():
+    done = run_python("import arraycheck as ac; print(ac.testing.assert_close.__name__)")
+    assert done.stdout == "assert_close\n"
+
+
 def test_the_core_imports_nothing_else_of_the_package():
     for path in (ROOT / "src" / "arraycheck" / "core").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
