@@ -120,14 +120,35 @@ def test_a_replay_that_differs_or_raises():
     cannot_replay(failure(guarded), "StopIteration")
 
 
-def test_a_check_that_fails_inside_gets_an_origin():
+def test_the_replay_ends_at_a_check_that_failed_inside(tmp_path, caplog):
     def f(x):
+        decoy = np.sqrt(x)
+        ac.check(decoy, level="report")
         y = np.log(x)  # ORIGIN
-        return ac.probe(y * 2, "hidden")
+        ac.probe(y.sum(), "hidden")
+        (tmp_path / "checkpoint").touch()
+        return decoy
 
     error = failure(ac.guard(f), -np.ones(1))
     assert error.stats.name == "hidden"
     expect(error.origin)
+    assert not any(tmp_path.iterdir())
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.needs("torch")
+def test_a_probe_of_a_gradient_before_the_update_gets_an_origin(torch):
+    w = torch.zeros(2, requires_grad=True)
+    optimizer = torch.optim.SGD([w], 0.1)
+
+    def step():
+        loss = ac.probe(w).sqrt().sum()  # ORIGIN
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    expect(failure(ac.guard(step)).origin, "backward")
+    assert w.tolist() == [0, 0]
 
 
 def test_a_function_with_nothing_to_check_is_refused():

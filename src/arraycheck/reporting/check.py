@@ -1,5 +1,7 @@
 """`check`, `probe`, `step` and `flush`."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from ..adapters.compilers import tracing_caller
@@ -10,6 +12,10 @@ from .allow import Allow
 from .options import Level, Options, resolve, silent_when_sound
 
 T = TypeVar("T")
+
+# What takes the place of `act` while `guard` replays a call up to the check that failed.
+diversion: ContextVar[Callable[[Stats, Any, Options], None] | None]
+diversion = ContextVar("arraycheck.diversion", default=None)
 
 
 def check(
@@ -83,6 +89,9 @@ def check_traced(
 
 def act(result: Stats, x: Any, where: site.Site, options: Options) -> None:
     """Log, dump and raise for the statistics of `x`."""
+    if (instead := diversion.get()) is not None:
+        instead(result, x, options)
+        return
     from .report import report  # most programs never need it, and it is slow to import
 
     error = report(result, where, options, lambda: dict(leaves_of(x, result.name)[1]))

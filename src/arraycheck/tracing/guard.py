@@ -2,13 +2,14 @@
 
 import logging
 import os
+import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from ..core.stats import Stats
 from ..reporting import console, evidence, pending, site
 from ..reporting.allow import Allow, offends
-from ..reporting.check import check_traced
+from ..reporting.check import act, check_traced
 from ..reporting.errors import NonFiniteError
 from ..reporting.options import Level, Options, is_off, resolve
 from ..reporting.report import report
@@ -90,7 +91,13 @@ class _Guard:
         self, error: NonFiniteError, snapshot: Snapshot, settings: Options
     ) -> None:
         notes = self._save(snapshot, site.caller(self.name), settings)
-        _attach(error, _replay(snapshot, None, settings) if self.replays else None, notes)
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        # A check in compiled code, or a watch, cannot stop the replay; it is off for it.
+        to_check = frame.f_code is act.__code__
+        failed = error.stats if to_check else None
+        _attach(
+            error, _replay(snapshot, failed, settings, to_check) if self.replays else None, notes
+        )
 
     def _save(self, snapshot: Snapshot, where: site.Site, settings: Options) -> list[str]:
         if settings.dump_dir is None:
@@ -129,11 +136,13 @@ class _Guard:
         return origin
 
 
-def _replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origin | None:
+def _replay(
+    snapshot: Snapshot, failed: Stats | None, settings: Options, to_check: bool = False
+) -> Origin | None:
     from .replay import replay  # a healthy program never needs the tape
 
     try:
-        return replay(snapshot, failed, settings)
+        return replay(snapshot, failed, settings, to_check=to_check)
     except Exception as error:  # it must not hide the numerical error
         return Origin(reason=f"cannot replay: the search failed with {error!r}", exact=False)
 

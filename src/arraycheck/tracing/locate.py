@@ -122,7 +122,7 @@ def search(
         for name, source, index, kind in starts:
             tape.doubts, tape.remarks = [], []
             finding = finder.follow(source, index, kind)
-            destination = f"{name}{list(index) if index else ''}"
+            destination = f"{name or 'the checked array'}{list(index) if index else ''}"
             if kind == "nan" or not finding.deliberate:
                 return explain(finding, tape, destination, fallback), finding
             found = found or (explain(finding, tape, destination, fallback), finding)

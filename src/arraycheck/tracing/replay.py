@@ -8,12 +8,15 @@ from typing import Any
 
 from ..core.stats import Stats
 from ..measuring import open_leaves
+from ..reporting.allow import offends
+from ..reporting.check import diversion
 from ..reporting.options import Options
-from . import locate, results, values
+from ..reporting.site import current_step
+from . import locate, results, session, values
 from .hooks import Call, Hooks, all_hooks
 from .memory import ByOwner
 from .origin import Origin
-from .reach import Leaf
+from .reach import Leaf, Reach
 from .records import Given
 from .snapshot import Snapshot
 from .tape import Tape
@@ -23,6 +26,10 @@ _REMEDY = "guard the part before the update, or use watch"
 
 class _ChangesInputError(BaseException):
     """Stops a replay. No ``except Exception`` of the program's may swallow it."""
+
+
+class _CheckFailedError(BaseException):
+    """Stops a replay at the check that stopped the call."""
 
 
 class _Replay(Tape):
@@ -60,8 +67,13 @@ class _Replay(Tape):
         super().after(call, outputs)
 
 
-def replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origin | None:
-    """Find the origin of a call that has been made. `failed` is its result, if it had one."""
+def replay(
+    snapshot: Snapshot, failed: Stats | None, settings: Options, *, to_check: bool = False
+) -> Origin | None:
+    """Find the origin of a call that has been made. `failed` is its result, if it had one.
+
+    With `to_check`, `failed` is what a check inside raised for, and the replay ends there too.
+    """
     changed = snapshot.changed()
     for hooks, leaf in changed:
         if hooks.is_spent(leaf.value):
@@ -78,8 +90,11 @@ def replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origi
                 during.enter_context(warnings.catch_warnings(action="ignore"))
                 for hooks in all_hooks():
                     during.enter_context(hooks.protected([leaf.value for leaf in reach.leaves]))
-                result = locate.record(reach, tape)
-            measured = open_leaves(result, results.NAME, skip_unknown=True).measure()
+                if to_check:
+                    measured, result, settings = _record_to_check(reach, tape)
+                else:
+                    result = locate.record(reach, tape)
+                    measured = open_leaves(result, results.NAME, skip_unknown=True).measure()
         except _ChangesInputError as stop:
             return _changed(stop.args[0])
         except Exception as error:
@@ -108,6 +123,26 @@ def replay(snapshot: Snapshot, failed: Stats | None, settings: Options) -> Origi
         if isinstance(finding.end, Given) and finding.end.name in stale:
             return _changed(finding.end.name)
         return locate.with_rule(origin, finding, reach, settings)
+
+
+def _record_to_check(reach: Reach, tape: Tape) -> tuple[Stats, Any, Options]:
+    """Call the function until a check fails. What follows it, such as a save, must not run."""
+
+    def stop(checked: Stats, x: Any, settings: Options) -> None:
+        aborts = settings.level == "abort" and settings.covers(current_step())
+        if aborts and offends(checked, settings.allow):
+            tape.pin(x)
+            raise _CheckFailedError(checked, x, settings)
+
+    token = diversion.set(stop)
+    try:
+        session.run(reach, tape, tape.pin, captured=True)
+    except _CheckFailedError as failure:
+        return failure.args
+    finally:
+        diversion.reset(token)
+    msg = "no check failed"
+    raise RuntimeError(msg)
 
 
 def _witnesses(snapshot: Snapshot, room: int) -> list[tuple[Hooks, Leaf, Stats | None, Any]]:
