@@ -8,6 +8,7 @@ import pytest
 import arraycheck as ac
 
 from support import oracle
+from support.cluster import local_client
 
 pytestmark = pytest.mark.needs("dask")
 
@@ -25,13 +26,10 @@ def da():
 @pytest.fixture
 def client():
     import dask
-    import distributed
 
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with (
         dask.config.set({"distributed.scheduler.work-stealing": False}),
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        distributed.Client(cluster) as client,
+        local_client() as client,
     ):
         yield client
 

@@ -11,6 +11,7 @@ import pytest
 import arraycheck as ac
 from arraycheck.files import stored
 
+from support.cluster import local_client
 from support.command import arraycheck, scanned
 
 NAN = float("nan")
@@ -160,7 +161,7 @@ def test_a_missing_library_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.needs("dask")
 def test_a_cluster_gives_what_one_process_does(tmp_path, monkeypatch):
-    from distributed import Client, LocalCluster, get_task_stream
+    from distributed import get_task_stream
 
     for number in range(8):
         ac.dump(
@@ -168,12 +169,11 @@ def test_a_cluster_gives_what_one_process_does(tmp_path, monkeypatch):
             tmp_path / f"{number}.safetensors",
         )
     (tmp_path / "cut.npy").write_bytes(b"\x93NUMPY")
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with LocalCluster(host="127.0.0.1", **options) as cluster, Client(cluster) as client:
+    with local_client() as client:
         monkeypatch.chdir(tmp_path)  # which the workers do not
         arguments = ["scan", ".", "--json", "--fits", "float16"]
         with get_task_stream(client) as tasks:
-            done = arraycheck(*arguments, "--scheduler", cluster.scheduler_address)
+            done = arraycheck(*arguments, "--scheduler", client.scheduler.address)
     assert done == arraycheck(*arguments)
     assert (done.status, len(done.objects)) == (2, 8)
     assert (len(tasks.data), len({task["worker"] for task in tasks.data})) == (9, 2)
