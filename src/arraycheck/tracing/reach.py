@@ -136,13 +136,13 @@ class Reach:
                 seen[id(x)] = x
                 opener = _opener(cls)
                 if opener is None:
-                    leaves.append(Leaf(path, x, captured))
+                    leaves.append(tuple.__new__(Leaf, (path, x, captured)))
                     continue
                 if captured and cls in (list, tuple, dict) and len(x) > budget:
                     continue
                 for target, items in opener(x):
                     if target is not None:
-                        self._holders.append(_Holder(target, items, captured))
+                        self._holders.append(tuple.__new__(_Holder, (target, items, captured)))
                     queue += [((path, k), v) for k, v in items.items() if type(v) not in _SCALARS]
 
 

@@ -31,9 +31,12 @@ class Snapshot:
         self._generators = {"python": _python_generator(random)}
         for library in all_hooks():
             self._generators |= library.generators()
+        owners: dict[type, Hooks | None] = {}
         for leaf in reach.leaves:
-            hooks = hooks_for(leaf.value)
-            if hooks is not None and hooks.is_array(leaf.value):
+            if (cls := type(leaf.value)) not in owners:
+                hooks = hooks_for(leaf.value)
+                owners[cls] = hooks if hooks is not None and hooks.is_array(leaf.value) else None
+            if (hooks := owners[cls]) is not None:
                 self.arrays.append((hooks, leaf))
             elif generator := _generator(leaf.value):
                 self._generators[leaf.name] = generator
