@@ -6,6 +6,9 @@ from ..core.stats import Stats
 
 Allow = str | Iterable[str]
 
+KINDS = ("nan", "+inf", "-inf")  # NaN first: searches go through them in this order
+EVERY_KIND = frozenset(KINDS)
+
 _MEANINGS = {"nan": {"nan"}, "inf": {"+inf", "-inf"}, "+inf": {"+inf"}, "-inf": {"-inf"}}
 _NOTHING: frozenset[str] = frozenset()
 
@@ -27,7 +30,11 @@ def parse_allow(allow: Allow) -> frozenset[str]:
     return frozenset(kinds)
 
 
+def count_of(s: Stats, kind: str) -> int:
+    """Return how many elements are of one of `KINDS`."""
+    return {"nan": s.num_nan, "+inf": s.num_posinf, "-inf": s.num_neginf}[kind]
+
+
 def offends(s: Stats, allowed: frozenset[str]) -> bool:
     """Whether `s` counts a non-finite value of a kind that is not allowed."""
-    counts = {"nan": s.num_nan, "+inf": s.num_posinf, "-inf": s.num_neginf}
-    return any(count and kind not in allowed for kind, count in counts.items())
+    return any(count_of(s, kind) and kind not in allowed for kind in KINDS)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..adapters import compilers, registry
 
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 # A launcher's variables for the rank and the number of ranks. The innermost launcher is first:
 # torchrun under srun sees SLURM's too, the same for all its children.
@@ -43,7 +43,7 @@ def caller(op: str | None) -> Site:
 
 
 def _is_inside(filename: str) -> bool:
-    return filename.startswith(_PACKAGE) or compilers.FRAMES in filename
+    return filename.startswith(PACKAGE) or compilers.FRAMES in filename
 
 
 def current_step() -> int:

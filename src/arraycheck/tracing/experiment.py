@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..kernels.host import HostArray
+from ..reporting.allow import KINDS, count_of
 from . import values
 from .records import LostError, Node, Unseen
 from .values import Index
@@ -77,7 +78,7 @@ class Experiment:
     def _rank(self, position: int) -> tuple[bool, bool]:
         s, source, _ = self._node.operands[position]
         assert s is not None
-        return not values.count_of(s, self._kind), isinstance(source, Unseen)
+        return not count_of(s, self._kind), isinstance(source, Unseen)
 
     def _put_back(self) -> Iterator[Culprit]:
         # One element is usually enough, and can be guessed.
@@ -113,7 +114,7 @@ class Experiment:
         for position, x in self._data.items():
             s = self._node.operands[position].stats
             assert s is not None
-            kind = next(k for k in (self._kind, *values.KINDS) if values.count_of(s, k))
+            kind = next(k for k in (self._kind, *KINDS) if count_of(s, k))
             row = self._index[: max(min(x.ndim, len(self._index)) - 1, 0)]
             if not all(map(int.__lt__, row, x.shape)) or not values.mask_of(x[row], kind).any():
                 row = ()

@@ -7,6 +7,7 @@ import traceback
 from typing import Any
 
 from ..core import display
+from ..reporting.allow import count_of
 from . import causes, values
 from .experiment import aligned
 from .frames import CUSTOM_RULE, Where
@@ -232,7 +233,7 @@ def _lost(
         where, op, reason = end.where, None, end.what
         others = [(g.what, g.where.line()) for g in tape.glimpses if g is not end]
         doubts += [f"line {line.lineno} also had this: {what}" for what, line in others if line]
-    elif given := next((g for g in tape.inputs if values.count_of(g.stats, finding.kind)), None):
+    elif given := next((g for g in tape.inputs if count_of(g.stats, finding.kind)), None):
         doubts.append(
             "the trail was lost in code that is not traced, so this is only the likeliest"
         )

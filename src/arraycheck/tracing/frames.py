@@ -12,14 +12,13 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-from ..reporting.site import Site
+from ..reporting.site import PACKAGE, Site
 
 # Code and the offset of its running instruction. Lines are worked out only when they are shown.
 Frame = tuple[CodeType, int]
 
 CUSTOM_RULE = "hand-written backward code"  # as `Where.derivative_of`
 
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
 _SPELT_OUT = re.compile(r"(?<![a-z])(nan|inf(inity)?)(?![a-z])", re.IGNORECASE)
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
@@ -89,14 +88,14 @@ class Where(NamedTuple):
 
 def is_ours(filename: str) -> bool:
     """Whether a file is part of arraycheck."""
-    return filename.startswith(_PACKAGE)
+    return filename.startswith(PACKAGE)
 
 
 @functools.lru_cache(4096)
 def is_users(filename: str) -> bool:
     """Whether a file is the user's own, and not of Python or of an installed library."""
     return not (
-        filename.startswith((_PACKAGE, _STANDARD_LIBRARY, "<frozen ", "<@"))
+        filename.startswith((PACKAGE, _STANDARD_LIBRARY, "<frozen ", "<@"))
         or any(folder in filename for folder in _INSTALLED)
     )
 

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 
 from ..core.stats import Stats
 from ..measuring import open_leaves
-from ..reporting.allow import Allow
+from ..reporting.allow import KINDS, Allow, count_of
 from ..reporting.options import Options, options, resolve
 from . import frames, results, session, values
 from .explain import explain
@@ -137,14 +137,14 @@ def _starts(
     leaves = measured.leaves if measured._is_tree else {"": measured}
     infinities = 0
     for path, s in sorted(leaves.items(), key=lambda item: item[1].size):
-        for kind in values.KINDS:
-            if kind in allowed or not values.count_of(s, kind):
+        for kind in KINDS:
+            if kind in allowed or not count_of(s, kind):
                 continue
             infinities += kind != "nan"
             if kind == "nan" or infinities <= _MAX_TRAILS:
                 x, index = arrays[path], s.first_bad or ()
                 hooks = hooks_for(x)
-                if hooks is not None and values.count_of(s, kind) < s.num_nan + s.num_inf:
+                if hooks is not None and count_of(s, kind) < s.num_nan + s.num_inf:
                     index = values.first_of(hooks.to_host(x), kind)
                 yield s.name, tape.pinned.get(path) or tape.source_of(hooks, x, s), index, kind
             if kind == "nan":  # which is never deliberate, so the search ends there

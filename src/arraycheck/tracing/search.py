@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..reporting.allow import count_of
 from . import values
 from .experiment import Culprit, Experiment
 from .frames import Where
@@ -155,7 +156,7 @@ def _by_array(hop: Hop) -> Iterator[Culprit]:
     """Blame the operands that hold the same kind of value, or else what can turn into it."""
     for kind in dict.fromkeys([hop.kind, "+inf", "-inf"]):
         for position, (s, source, _) in enumerate(hop.node.operands):
-            if s is not None and source is not None and values.count_of(s, kind):
+            if s is not None and source is not None and count_of(s, kind):
                 yield Culprit(position, s.first_bad or (), kind)
                 if kind == hop.kind:
                     return

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.stats import Stats
+from ..reporting.allow import KINDS, count_of
 from . import values
 from .frames import Where
 from .hooks import Call, Hooks, Kind, Listener, Place, hooks_for
@@ -192,7 +193,7 @@ class Tape(Listener):
         """Remember `x` as the last array to hold its kinds of value."""
         if s._is_tree:
             return
-        kinds = [kind for kind in values.KINDS if values.count_of(s, kind)]
+        kinds = [kind for kind in KINDS if count_of(s, kind)]
         data = values.host(hooks, x) if len(kinds) > 1 else None
         for kind in kinds:
             index = s.first_bad or () if data is None else values.first_of(data, kind)
@@ -265,7 +266,7 @@ class Tape(Listener):
         """Return the input that an array is a copy of, as when one of NumPy's is handed to JAX."""
         twins = [given for given in self.inputs if values.alike(given.stats, s)]
         # With no finite values to go by, it may as well be what was computed last.
-        computed = not self.searching and any(values.count_of(s, kind) for kind in self.latest)
+        computed = not self.searching and any(count_of(s, kind) for kind in self.latest)
         if not twins or (computed and not s.norm):
             return None
         if len(twins) == 1:
@@ -285,7 +286,7 @@ class Tape(Listener):
     def _note_number(self, hooks: Hooks, x: Any) -> None:
         """Remember a scalar that becomes a Python number."""
         if (s := self.measure(hooks, x)) is not None and not s.ok:
-            kind = next(kind for kind in values.KINDS if values.count_of(s, kind))
+            kind = next(kind for kind in KINDS if count_of(s, kind))
             lead = self.source_of(hooks, x, s), s.first_bad or ()
             self._numbers = self._numbers | {kind: Sighting(lead, None, kind not in self._numbers)}
 

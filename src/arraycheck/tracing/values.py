@@ -19,7 +19,6 @@ Index = tuple[int, ...]
 
 _MAX_NODES = 1_000_000  # a tree that contains itself has no end
 
-KINDS = ("nan", "+inf", "-inf")  # as `allow` spells them
 SHOWN = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
 
 
@@ -35,7 +34,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def kind_of(value: Any) -> str | None:
-    """Return which of `KINDS` a scalar is, or None if it is finite."""
+    """Return a scalar's kind as `allow` spells it, or None if it is finite."""
     if isinstance(value, (np.longdouble, np.clongdouble)) and np.isfinite(value):
         return None  # it may be too large for a Python number
     number = complex(value)
@@ -44,11 +43,6 @@ def kind_of(value: Any) -> str | None:
     if cmath.isinf(number):
         return "+inf" if (number.real if cmath.isinf(number.real) else number.imag) > 0 else "-inf"
     return None
-
-
-def count_of(s: Stats, kind: str) -> int:
-    """Return how many elements are of a kind."""
-    return {"nan": s.num_nan, "+inf": s.num_posinf, "-inf": s.num_neginf}[kind]
 
 
 def mask_of(x: HostArray, kind: str) -> HostArray:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..core.stats import Stats
 from ..core.trees import join
 from ..measuring import leaves_of, measure
-from ..reporting.allow import offends
+from ..reporting.allow import EVERY_KIND, offends
 from ..reporting.errors import NonFiniteError
 from ..reporting.options import Options
 from ..reporting.report import report
@@ -23,7 +23,6 @@ from .masks import Mark, Marks
 Globs = str | Iterable[str] | None
 
 _LOG_SOUND_ARRAYS = ("overflow", "all")
-_EVERY_KIND = frozenset(values.KINDS)
 
 
 class OpCounts(collections.Counter[tuple[str, str]]):
@@ -219,7 +218,7 @@ def tell(
 ) -> NonFiniteError | None:
     """Log and dump an operation's output as the level says, and return the error to raise."""
     if excused:
-        options = options._replace(allow=_EVERY_KIND)
+        options = options._replace(allow=EVERY_KIND)
     if s._is_tree:  # a nested tensor
         named, arrays = s, lambda: dict(leaves_of(output, None)[1])
     else:

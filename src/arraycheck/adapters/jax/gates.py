@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ...core.stats import Stats
 from ...measuring import measure
+from ...reporting.allow import EVERY_KIND
 from ...reporting.errors import NonFiniteError
 from ...reporting.options import Options
 from ...reporting.report import largest_finite
@@ -25,7 +26,7 @@ from ...tracing.frames import Where
 from ...tracing.watching import tell
 from . import delivery
 from .inbox import Inbox, Letter
-from .probe import KINDS, Check, callback_effects, check_p, lanes_first, placement, suspect
+from .probe import Check, callback_effects, check_p, lanes_first, placement, suspect
 from .reduction import holds, standard_promotion
 
 _MAX_WAITING = 2000  # letters; then they are reported, and at `abort` a loop is stopped
@@ -112,7 +113,7 @@ def any_suspect(arrays: Sequence[Any], excuses: Sequence[Excuse], allow: frozens
     remaining, flags = iter(arrays), []
     for excuse in excuses:
         output, others = next(remaining), [next(remaining) for _ in range(excuse.arrays)]
-        flags.append(suspect(_unexcused(excuse, output, others), KINDS - allow))
+        flags.append(suspect(_unexcused(excuse, output, others), EVERY_KIND - allow))
     return functools.reduce(jnp.logical_or, flags, False)
 
 
@@ -135,7 +136,7 @@ def _stage_watch(
     device: str, program: delivery.Program, output: Any, *rest: Any, spot: Spot
 ) -> list[Any]:
     options, excuse = spot.options, spot.excuse
-    kinds, operands = KINDS - options.allow, rest[excuse.arrays :]
+    kinds, operands = EVERY_KIND - options.allow, rest[excuse.arrays :]
     if options.level in ("overflow", "all") and device != "cpu":
         # Sound arrays are logged too, so they are reduced where they are.
         allow = options.allow if excuse.what == "none" else options.allow | {"+inf", "-inf"}
@@ -173,7 +174,7 @@ def _watch_now(output: Any, *rest: Any, spot: Spot) -> None:
     if s.ok and spot.options.level in ("abort", "report"):
         return
     with standard_promotion():
-        offends = holds(_unexcused(excuse, output, rest[: excuse.arrays]), KINDS)
+        offends = holds(_unexcused(excuse, output, rest[: excuse.arrays]), EVERY_KIND)
     if error := _post(spot, s, bool(offends), [output, *rest[excuse.arrays :]]):
         raise error
 

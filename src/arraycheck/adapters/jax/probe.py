@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from ...core.stats import Description, Stats, tree_stats
 from ...core.trees import join
 from ...measuring import stats
+from ...reporting.allow import EVERY_KIND
 from ...reporting.errors import NonFiniteError
 from ...reporting.options import Options
 from ...reporting.report import largest_finite, report
@@ -28,8 +29,6 @@ from ..numpy import dtype_of
 from . import delivery
 from .arrays import device_name
 from .reduction import holds, read, standard_promotion
-
-KINDS = frozenset({"nan", "+inf", "-inf"})
 
 
 class Check(NamedTuple):
@@ -109,7 +108,7 @@ def _gate_and_callback(
     check: Check, device: str, program: delivery.Program, *arrays: Any
 ) -> list[Any]:
     options = check.options
-    kinds = KINDS - options.allow
+    kinds = EVERY_KIND - options.allow
 
     def any_holds(above: float | None) -> Any:
         return functools.reduce(jnp.logical_or, [holds(x, kinds, above) for x in arrays])
@@ -147,7 +146,7 @@ def suspect(x: Any, kinds: frozenset[str]) -> Any:
     In a program with a callback, XLA's CPU backend shares a plain sum among threads, but not
     the exact test.
     """
-    if kinds != KINDS or x.dtype not in (np.float32, np.float64):
+    if kinds != EVERY_KIND or x.dtype not in (np.float32, np.float64):
         return holds(x, kinds)
     # The barrier makes it the sum of the elements as they are stored, not of a rewriting of them.
     return ~jnp.isfinite(lax.optimization_barrier(x).sum())
