@@ -5,7 +5,6 @@ import math
 import mmap
 import os
 import sys
-import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,40 +114,36 @@ def test_many_threads_at_once(kernel):
         assert list(pool.map(ac.stats, arrays * 8)) == alone * 8
 
 
-def threads_seen_during(call):
-    """Count the threads that `call` starts. The counting needs the GIL to be free."""
-    counts, done = [], threading.Event()
+# Overlapping rows make 2^44 elements out of 8 MB: an hour's work.
+ENDLESS = "np.lib.stride_tricks.as_strided(np.zeros(2**23, np.uint8), (2**22, 2**22), (1, 1))"
 
-    def watch():
-        while not done.is_set():
-            counts.append(len(os.listdir("/proc/self/task")))  # noqa: PTH208
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    before = len(os.listdir("/proc/self/task"))  # noqa: PTH208
-    call()
-    done.set()
-    watcher.join()
-    return max(counts) - before
+def threads_of_a_read(cpus, **env):
+    """Count the threads of a read that is well under way. The counting needs the GIL to be free."""
+    program = f"""
+        import os, threading, time, numpy as np, arraycheck as ac
+        os.sched_setaffinity(0, {cpus})
+        ac.stats(np.zeros(1, np.uint8))
+        before = len(os.listdir("/proc/self/task"))
+        reader = threading.Thread(target=ac.stats, args=[{ENDLESS}])
+        reader.start()
+        while time.clock_gettime(time.pthread_getcpuclockid(reader.ident)) < 0.2:
+            time.sleep(0.01)
+        print(len(os.listdir("/proc/self/task")) - before, flush=True)
+        os._exit(0)
+    """
+    return int(run_python(program, **{"OMP_NUM_THREADS": "", **env}).stdout)
 
 
 @on_linux
-def test_threads_follow_the_setting_and_the_affinity(monkeypatch):
+def test_threads_follow_the_setting_and_the_affinity():
     allowed = os.sched_getaffinity(0)
     if len(allowed) < 2:
         pytest.skip("needs two CPUs")
-    x = np.zeros(2**30, np.uint8)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert 1 <= threads_seen_during(lambda: ac.stats(x)) < len(allowed)
-    os.sched_setaffinity(0, {min(allowed)})
-    try:
-        assert threads_seen_during(lambda: ac.stats(x)) <= 0
-    finally:
-        os.sched_setaffinity(0, allowed)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert threads_seen_during(lambda: ac.stats(x)) <= 0
-    monkeypatch.setenv("ARRAYCHECK_THREADS", "2")
-    assert threads_seen_during(lambda: ac.stats(x)) == 1
+    assert threads_of_a_read(allowed) == len(allowed)
+    assert threads_of_a_read({min(allowed)}) == 1
+    assert threads_of_a_read(allowed, OMP_NUM_THREADS=1) == 1
+    assert threads_of_a_read(allowed, OMP_NUM_THREADS=1, ARRAYCHECK_THREADS=2) == 2
 
 
 @on_linux
@@ -174,13 +169,12 @@ def test_threads_work_after_a_fork_in_mid_check():
 
 @on_linux
 def test_ctrl_c_ends_a_long_read():
-    # Overlapping rows make 2^44 elements out of 8 MB: an hour's work, unless it is interrupted.
-    done = run_python("""
+    done = run_python(f"""
         import signal, numpy as np, arraycheck as ac
-        x = np.lib.stride_tricks.as_strided(np.zeros(2**23, np.uint8), (2**22, 2**22), (1, 1))
+        x = {ENDLESS}
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
         try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
             ac.stats(x)
         except KeyboardInterrupt:
             print("interrupted")
