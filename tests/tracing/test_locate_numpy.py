@@ -15,24 +15,27 @@ from arraycheck.tracing.hooks import Place
 from arraycheck.tracing.memory import address_of, index_at
 
 from support.origins import expect, expect_input, marked_line
+from support.process import run_python
 
 NAN, INF = float("nan"), float("inf")
 
 
-def test_the_printed_form(monkeypatch, tmp_path):
-    source = (
-        "import numpy as np\n"
+def test_the_printed_form(tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import numpy as np, arraycheck as ac\n"
         "def spread(x):\n"
         "    variance = (x * x).mean(1) - 3.0\n"
         "    return 2 * np.sqrt(variance)\n"
+        "print(ac.locate(spread)(np.array([[2.0, 2.0], [1.0, 2.0]])))\n"
     )
-    (tmp_path / "model.py").write_text(source)
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(compile(source, str(tmp_path / "model.py"), "exec"), names)
-    lines = str(ac.locate(names["spread"])(np.array([[2.0, 2.0], [1.0, 2.0]]))).splitlines()
-    assert lines.pop(7).startswith("  = called from: ")
-    assert lines == [
+    # Its callers are a string, as in a worker process, and an installed command.
+    launcher = """
+        import os, runpy, sys, sysconfig
+        os.chdir(sys.argv[1])
+        command = os.path.join(sysconfig.get_path("scripts"), "launch")
+        exec(compile("runpy.run_path(os.path.abspath('model.py'))", command, "exec"))
+    """
+    assert run_python(launcher, tmp_path).stdout.splitlines() == [
         "NaN: sqrt of -0.5",
         " --> model.py:4, in spread",
         "  |",
@@ -40,6 +43,7 @@ def test_the_printed_form(monkeypatch, tmp_path):
         "  |            ^^^^^^^^^^^^^^^^^",
         "  = operation: sqrt in the forward pass, element [1]",
         "  = operand: -0.5, of float64[2] (-0.5 to 1)",
+        "  = called from: model.py:5",
         "  = trail: sqrt, multiply (line 4) -> result[1]",
     ]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import sysconfig
 import textwrap
 import traceback
 from pathlib import Path
@@ -13,6 +14,8 @@ from ..core.stats import Stats
 
 _MAX_OPERANDS, _MAX_CALLERS, _MAX_TRAIL = 4, 3, 8
 _WIDTH = 100
+# Callers not worth showing: what starts a worker process, and a command such as pytest.
+_LAUNCHERS = ("<string>", f"{sysconfig.get_path('scripts')}{os.sep}")
 
 
 class Operand(NamedTuple):
@@ -115,7 +118,8 @@ class Origin:
         facts = [("operation", ", ".join(filter(None, circumstances)) or None)]
         label = "input" if self.phase == "input" else "operand"
         facts += [(label, _operand(operand)) for operand in self.operands[:_MAX_OPERANDS]]
-        callers = [f"{_short(f.filename)}:{f.lineno}" for f in self.stack[-2::-1][:_MAX_CALLERS]]
+        outer = [f for f in self.stack[-2::-1] if not f.filename.startswith(_LAUNCHERS)]
+        callers = [f"{_short(f.filename)}:{f.lineno}" for f in outer[:_MAX_CALLERS]]
         return [
             *facts,
             ("inside", self._excerpt.library),
