@@ -184,6 +184,28 @@ def test_through_an_optimizer(torch, fused):
     expect(ac.locate(step)(torch.ones(40)))
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimizers_epsilon_is_lost_in_float16(torch, foreach):
+    sound, tiny = (torch.nn.Parameter(torch.ones(n, dtype=torch.float16)) for n in (2, 3))
+    optimizer = torch.optim.Adam([sound, tiny], foreach=foreach)
+
+    def step():
+        (sound.sum() + tiny.sum() * 1e-3).backward()
+        optimizer.step()  # ORIGIN
+        return sound, tiny
+
+    origin = expect(ac.locate(step)())
+    assert origin.reason == f"0.0001 / 0 in {'_foreach_' * foreach}addcdiv_"
+    assert "epsilon" in origin.remedy
+    assert [s.shape for s, _ in origin.operands] == [(3,), (3,), (3,), ()]
+
+
+def test_a_batch_of_operations_whose_first_operand_is_shared(torch):
+    exponents = [torch.ones(2), torch.tensor([1.0, 200.0])]
+    origin = ac.locate(lambda: torch._foreach_pow(2, exponents))()
+    assert origin.reason.startswith("float32 overflow: 2 ** 200 is beyond")
+
+
 def test_a_fully_masked_row_in_a_transformer_layer(torch):
     layer = torch.nn.MultiheadAttention(4, 2, batch_first=True)
 

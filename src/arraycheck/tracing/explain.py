@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import linecache
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from ..core import display
@@ -71,11 +72,18 @@ def _mask(finding: Finding) -> str:
     return f"{what} from line {line.lineno}" if line else what
 
 
+def _read(hop: Hop) -> Sequence[int]:
+    """Return the positions of the operands from which the output was computed."""
+    call = hop.node.call
+    return call.lanes[hop.made.slot] if call.lanes else range(len(hop.node.operands) - call.unread)
+
+
 def _values(hop: Hop) -> list[Any]:
-    """Return each operand's value at the element, or None where it has no single one."""
+    """Return their values at the element, or None where one has no single value."""
     node = hop.node
     found: list[Any] = []
-    for position, (s, _, kept) in enumerate(node.operands):
+    for position in _read(hop):
+        s, _, kept = node.operands[position]
         index = None
         if hop.culprit and hop.culprit.position == position:
             index = hop.culprit.element
@@ -91,11 +99,11 @@ def _values(hop: Hop) -> list[Any]:
 
 def _facts(hop: Hop) -> causes.Facts:
     node = hop.node
-    found = _values(hop)[: len(node.operands) - node.call.unread]
+    found = _values(hop)
     output = node.outputs[hop.made.slot]
     assert output is not None
     complete = node.call.elementwise and all(value is not None for value in found)
-    dtypes = [None if s is None else s.dtype for s, _, _ in node.operands]
+    dtypes = [None if (s := node.operands[i].stats) is None else s.dtype for i in _read(hop)]
     return causes.Facts(
         node.call.op, hop.kind, str(output.dtype), found if complete else [], dtypes
     )
@@ -137,12 +145,11 @@ def _at_hop(hops: list[Hop], cause: causes.Cause) -> Origin:
     elif discarded:
         remedy = remedy or causes.WHERE
     operands = [
-        Operand(operand.stats, value)
-        for operand, value in zip(first.node.operands, _values(first), strict=True)
-        if operand.stats is not None
+        Operand(s, value)
+        for position, value in zip(_read(first), _values(first), strict=True)
+        if (s := first.node.operands[position].stats) is not None
     ]
     origin = _at(where, first.node.call.op, reason, shown, hops)
-    del operands[len(operands) - first.node.call.unread :]
     return dataclasses.replace(
         origin, phase=phase, remedy=remedy, index=first.element, operands=tuple(operands)
     )

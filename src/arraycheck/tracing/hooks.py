@@ -43,6 +43,7 @@ class Call:
     writes: Sequence[Any] = ()  # every array that it overwrites, whether it reads it or not
     elementwise: bool = False
     unread: int = 0  # how many of the last operands only say where the outputs go
+    lanes: Sequence[Sequence[int]] = ()  # of a batch of operations: each output's own operands
     random: bool = False
     bookkeeping: bool = False  # what it overwrites has no bearing on the values that it returns
     state: Any = None  # for the listener, from `before` to `after`

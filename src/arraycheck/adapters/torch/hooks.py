@@ -90,6 +90,8 @@ def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: 
     operands: list[Any] = []
     updates: list[int] = []
     template: dict[int | str, Any] = {}
+    batch = next(x for x in args if isinstance(x, (list, tuple))) if operation.is_batch else ()
+    lanes: list[list[int]] = [[] for _ in batch]
     for key, argument in (*enumerate(args), *kwargs.items()):
         if (
             key in operation.unread
@@ -102,6 +104,8 @@ def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: 
         template[key] = hollowed(argument, is_operand, operands)
         if key in written:
             updates += range(start, len(operands))
+        if lanes and key not in operation.unread:
+            _deal(lanes, argument, range(start, len(operands)))
 
     def rerun(others: Sequence[Any]) -> list[Any]:
         given = {
@@ -123,8 +127,19 @@ def _call(function: Any, operation: Operation, args: Any, kwargs: Any, context: 
         bookkeeping = any("BatchNorm" in name for name in where().classes[-1:])
     call = Call(HOOKS, operation.name, kind, operands, rerun, where, updates, writes)
     call.elementwise, call.random = operation.elementwise, operation.random
-    call.bookkeeping = bookkeeping
+    call.bookkeeping, call.lanes = bookkeeping, lanes
     return call
+
+
+def _deal(lanes: list[list[int]], argument: Any, positions: range) -> None:
+    """Give each operation of a batch its own item of a list, or a scalar that all share."""
+    if isinstance(argument, (list, tuple)):
+        if len(positions) == len(lanes):
+            for lane, position in zip(lanes, positions, strict=True):
+                lane.append(position)
+    elif not getattr(argument, "ndim", 0):
+        for lane in lanes:
+            lane += positions
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ _FIRST_OUTPUT_ONLY = ("_scaled_dot_product_", "_flash_attention_forward", "_effi
 _FIRST_OUTPUT_ONLY += ("_ctc_loss", "_cudnn_ctc_loss")  # type: ignore[assignment]
 # In training these update their fourth and fifth arguments, though their schemas do not say so.
 _BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
+_BATCH = "_foreach_"
 
 
 class Operation(NamedTuple):
@@ -44,6 +45,7 @@ class Operation(NamedTuple):
     written: frozenset[int | str]  # the arguments, by position and by name
     unread: frozenset[int | str]
     elementwise: bool = False
+    is_batch: bool = False  # one operation on each tensor of a list
     random: bool = False
     is_batch_norm: bool = False
     first_output_only: bool = False
@@ -72,8 +74,18 @@ def describe(function: Any) -> Operation:
         None if in_flight or (viewing and kind is Kind.COMPUTES) else kind,
         frozenset(written),
         frozenset(unread),
-        elementwise=torch.Tag.pointwise in function.tags or stem in ("_to_copy", "copy"),
+        elementwise=_is_elementwise(function, stem),
+        is_batch=stem.startswith(_BATCH),
         random=torch.Tag.nondeterministic_seeded in function.tags,
         is_batch_norm=name in _BATCH_NORMS,
         first_output_only=name.startswith(_FIRST_OUTPUT_ONLY) and "backward" not in name,
     )
+
+
+def _is_elementwise(function: Any, stem: str) -> bool:
+    overloads = [function]
+    if stem.startswith(_BATCH):  # these have no tags of their own
+        stem = stem.removeprefix(_BATCH)
+        single = getattr(torch.ops.aten, stem, None) if stem != "max" else None
+        overloads = [getattr(single, name) for name in single.overloads()] if single else []
+    return stem in ("_to_copy", "copy") or any(torch.Tag.pointwise in f.tags for f in overloads)
