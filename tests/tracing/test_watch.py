@@ -163,6 +163,19 @@ def test_the_result_is_checked_though_the_hooks_were_dropped(tmp_path):
     assert (record.name, record.op, record.num_nan) == ("result", None, 1)
 
 
+def test_a_result_that_may_hide_what_the_hooks_missed_warns():
+    class Box:
+        def __init__(self, x):
+            with np.errstate(all="ignore"):
+                self.x = np.log(np.asarray(x * 2))
+
+    with pytest.warns(RuntimeWarning, match="parts of the result: result$") as caught:
+        ac.watch(Box)(-np.ones(2))
+    assert caught[0].filename == __file__
+    with pytest.warns(RuntimeWarning, match="parts of the result: box$"):
+        ac.watch(lambda x: {"x": x, "box": Box(x), "label": "a", "none": None})(-np.ones(2))
+
+
 def test_a_watch_that_checked_nothing_warns():
     with pytest.warns(RuntimeWarning, match="saw no operation") as caught:
         ac.watch(lambda x: np.asarray(x) + 1)(np.ones(2))

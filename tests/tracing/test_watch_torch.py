@@ -107,11 +107,20 @@ def test_uninitialised_memory_and_views_raise_no_alarm(torch, tmp_path):
 
 
 def test_scratch_outputs_raise_no_alarm(torch):
+    torch.manual_seed(0)
     logits = torch.randn(6, 2, 4, requires_grad=True)
     with ac.watch():
         targets = torch.tensor([[1, 2], [3, 3]])
         torch.nn.functional.ctc_loss(logits.log_softmax(2), targets, [6, 5], [2, 1]).backward()
     assert logits.grad.isfinite().all()
+
+
+def test_of_a_batch_of_operations_only_the_failing_ones_operands_are_dumped(torch, tmp_path):
+    ones = torch.ones(1)
+    with ac.options(dump_dir=tmp_path):
+        failure(ac.watch(torch._foreach_div), [ones, ones * 3], [ones, ones * 0])
+    saved = {name: x.tolist() for name, x in ac.load(next(tmp_path.glob("dump-*"))).items()}
+    assert saved == {"output": [float("inf")], "input.0": [3], "input.1": [0]}
 
 
 def test_an_operand_that_is_overwritten_is_dumped_as_it_was(torch, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar, overload
 from ..reporting import pending
 from ..reporting.allow import Allow
 from ..reporting.options import Level, following, is_off, resolve
-from . import session
+from . import results, session
 from .reach import Reach
 from .watching import Globs, OpCounts, Selection, Watching
 
@@ -102,6 +102,8 @@ def _warn_of_gaps(listener: Watching, hint: str, depth: int) -> None:
         f"arraycheck.watch could not check the output of {op}: {cause}"
         for op, cause in list(listener.unreadable.items())[:1]
     ]
+    if listener.unread_results:
+        problems.append(results.passed_over("watch", listener.unread_results))
     if not listener.seen:
         problems.append(f"arraycheck.watch saw no operation: {hint}")
     elif not listener.checked and listener.had_placeholders:

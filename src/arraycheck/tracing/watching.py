@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..core.stats import Stats
 from ..core.trees import join
 from ..measuring import leaves_of, measure
@@ -100,6 +102,8 @@ class Watching(Listener):
         self.marks = Marks()
         self.seen = self.checked = self.had_placeholders = False
         self.unreadable: dict[str, str] = {}  # by operation, why its output could not be read
+        self.unread_results: list[str] = []  # paths, if the hooks may have missed what is there
+        self._may_miss = False
         self.failure: NonFiniteError | None = None  # the last, should a library wrap it
         self._sound: dict[int, Any] = {}
 
@@ -150,6 +154,7 @@ class Watching(Listener):
     def after(self, call: Call, outputs: Sequence[Any]) -> None:
         """Check the outputs."""
         hooks, options = call.hooks, self.options()
+        self._may_miss |= not hooks.sees_every_write
         arrays = [(slot, x) for slot, x in enumerate(outputs) if x is not None]
         if not arrays:
             return
@@ -181,7 +186,8 @@ class Watching(Listener):
             if silent or (mark is not Mark.REPORTED and options.level not in _LOG_SOUND_ARRAYS):
                 continue
             earlier = call.state or {}
-            operands = [earlier.get(i, operand) for i, operand in enumerate(call.operands)]
+            read = call.lanes[slot] if call.lanes else range(len(call.operands))
+            operands = [earlier.get(i, call.operands[i]) for i in read]
             excused = mark not in (None, Mark.REPORTED)
             error = tell(s, x, call.op, call.where(), operands, options, excused=excused)
             if error is not None:
@@ -195,6 +201,8 @@ class Watching(Listener):
             return
         for path, x in values.leaves(result).items():
             s = values.measured(x)
+            if s is None and self._may_miss and not isinstance(x, np.dtype):
+                self.unread_results.append(path or "result")
             if s is None or not offends(s, options.allow):
                 continue
             hooks = hooks_for(x)
