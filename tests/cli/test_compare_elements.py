@@ -151,7 +151,7 @@ def test_directories_pair_by_file_and_tensor(tmp_path):
         ({"w": X}, {"module.w": X}, ValueError, "nothing was compared"),
         ({"w": X}, {}, ValueError, "b is empty"),
         ({"w": X}, {"w": object()}, TypeError, "cannot compare 'b.w'"),
-        (X, np.ma.masked_less(X, 0), TypeError, "only dense arrays are compared"),
+        (X, np.ma.masked_less(X, 0), TypeError, "masked elements; pass x.filled"),
         (X, None, TypeError, "holds no numbers"),
     ],
 )

@@ -148,7 +148,7 @@ def test_a_dump_takes_bounded_memory(tmp_path, suffix):
         ({"a": object()}, "x.safetensors", TypeError, "cannot dump 'a': object is not an array"),
         ({"__metadata__": 1.0}, "x.safetensors", ValueError, "cannot hold a tensor named"),
         (np.array(["a"]), "x.npy", TypeError, "holds strings"),
-        (np.ma.masked_invalid([NAN]), "x.npy", TypeError, "no format holds a mask"),
+        (np.ma.masked_invalid([NAN]), "x.npy", TypeError, "masked elements; pass x.filled"),
         (2**70, "x.bin", TypeError, "more than 64 bits"),
     ],
 )
@@ -293,7 +293,7 @@ def test_a_dump_that_cannot_be_made_hides_nothing(tmp_path):
         pytest.raises(ac.NonFiniteError, match="could not"),
     ):
         ac.check([NAN])
-    with ac.options(dump_dir=tmp_path), pytest.raises(ac.NonFiniteError, match="holds a mask"):
+    with ac.options(dump_dir=tmp_path), pytest.raises(ac.NonFiniteError, match="masked elem"):
         ac.check(np.ma.masked_array([NAN, 1], [False, True]))
 
 

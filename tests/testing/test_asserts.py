@@ -220,7 +220,7 @@ def test_memory_does_not_grow_with_the_arrays(factor):
         (1.0, {"rtol": {"half": 1}}, ValueError, "rtol has 'half', which is not a dtype"),
         (1.0, {"mismatch_fraction": 1}, ValueError, "less than 1"),
         (object(), {}, TypeError, "cannot compare 'actual': object is not an array"),
-        (np.ma.masked_equal([1, 2], 2), {}, TypeError, "masked elements; compare x.filled"),
+        (np.ma.masked_equal([1, 2], 2), {}, TypeError, "masked elements; pass x.filled"),
     ],
 )
 def test_bad_input(actual, options, error, message):
@@ -254,7 +254,7 @@ def test_modules(torch):
     second.load_state_dict(first.state_dict())
     assert_close(first, second)
     assert_close(first, second.state_dict())
-    with pytest.raises(TypeError, match="it is sparse; compare a dense copy"):
+    with pytest.raises(TypeError, match="it is sparse; pass a dense copy"):
         assert_close(torch.eye(2).to_sparse(), torch.eye(2))
 
 

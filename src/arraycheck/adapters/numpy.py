@@ -72,7 +72,7 @@ class NumPyAdapter(Adapter):
 
     def _blocks(self, x: Any) -> Blocks:
         if (mask := _mask_of(x)) is not None and mask.any():
-            msg = "no format holds a mask; dump x.filled(value), or x.data and x.mask as a tree"
+            msg = "it has masked elements; pass x.filled(value), or x.data and x.mask as a tree"
             raise UnsupportedError(msg)
         return host_blocks(np.asarray(x))
 

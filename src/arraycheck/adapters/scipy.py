@@ -13,7 +13,7 @@ from ..core.stats import Description
 from ..kernels import host
 from .base import Adapter, Blocks, Source
 from .numpy import CONVERSION_BLOCK, dtype_of
-from .sparse import NO_DUMP, with_implicit_zeros
+from .sparse import NOT_DENSE, with_implicit_zeros
 
 
 class SciPyAdapter(Adapter):
@@ -37,7 +37,7 @@ class SciPyAdapter(Adapter):
         return Source(Description(self.name, "cpu", dtype.name, shape), read)
 
     def _blocks(self, x: Any) -> Blocks:
-        raise UnsupportedError(NO_DUMP)
+        raise UnsupportedError(NOT_DENSE)
 
     def _held_values(self, x: Any) -> Any:
         unique = _without_duplicates(x)

@@ -5,7 +5,7 @@ import math
 from ..core.dtypes import DType
 from ..core.partial import Partial, merge
 
-NO_DUMP = "it is sparse, and no format here is; dump its values and indices, or a dense copy"
+NOT_DENSE = "it is sparse; pass a dense copy, or its values and indices as a tree"
 
 
 def with_implicit_zeros(stored: Partial, shape: tuple[int, ...], dtype: DType) -> Partial:

@@ -7,7 +7,6 @@ import numpy as np
 
 from ..adapters import registry
 from ..core.dtypes import DTYPES, DType
-from ..core.refusals import UnsupportedError
 from ..files.stored import CHUNKED_BLOCK_BYTES, Stored
 from ..files.tensors import numpy_dtype, tensor_of
 from ..kernels.host import HostArray
@@ -16,13 +15,7 @@ from ..kernels.host import HostArray
 def stored_leaf(name: str, leaf: Any) -> Stored:
     """Give every element of an array of any library."""
     backend, device, *_ = registry.open_array(leaf).description
-    try:
-        dtype, shape, fetch = tensor_of(leaf)
-    except UnsupportedError:
-        if _held_values(leaf) is leaf:
-            raise
-        msg = "it is sparse or masked, and only dense arrays are compared"
-        raise UnsupportedError(msg) from None
+    dtype, shape, fetch = tensor_of(leaf)
     block = CHUNKED_BLOCK_BYTES // dtype.itemsize
     return Stored(name, dtype, shape, fetch, block, backend=backend, device=device)
 
@@ -30,13 +23,9 @@ def stored_leaf(name: str, leaf: Any) -> Stored:
 def stored_values(name: str, leaf: Any) -> Stored:
     """Give the elements of an array, less those that are masked or are implicit zeros."""
     registry.open_array(leaf)
-    return stored_leaf(name, _held_values(leaf))
-
-
-def _held_values(leaf: Any) -> Any:
     adapter = registry.adapter_for(leaf)
     assert adapter is not None
-    return adapter._held_values(leaf)
+    return stored_leaf(name, adapter._held_values(leaf))
 
 
 def part_of(dtype: DType) -> DType:

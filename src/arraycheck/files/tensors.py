@@ -17,7 +17,7 @@ _BLOCK_BYTES = 16 << 20
 
 
 class Tensor(NamedTuple):
-    """An array of any library, ready to be written a block at a time."""
+    """An array of any library, ready to be fetched a block at a time."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -45,13 +45,13 @@ class Tensor(NamedTuple):
 
 
 def tensor_of(x: Any) -> Tensor:
-    """Prepare a leaf to be written, or raise if it cannot be."""
+    """Prepare a leaf to be written or compared, or raise if it cannot be."""
     source = registry.open_array(x)
     if source.traced is not None:
-        msg = "it is being traced, and has no values yet; a check with dump_dir saves them"
+        msg = "it is being traced, and has no values yet; pass what the compiled code returns"
         raise UnsupportedError(msg)
     if source.unread:
-        msg = f"it has {source.unread}; dump the local shards, each process to its own file"
+        msg = f"it has {source.unread}; pass the local shards, in each process"
         raise UnreadableError(msg)
     if source.description.dtype not in DTYPES:
         msg = "an integer of more than 64 bits fits no array dtype"

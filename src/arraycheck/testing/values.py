@@ -8,11 +8,10 @@ import numpy as np
 
 from ..adapters import registry
 from ..adapters.numpy import dtype_of
-from ..adapters.sparse import NO_DUMP
 from ..core.blocks import Index
 from ..core.dtypes import DTYPES, DType
 from ..core.refusals import UnreadableError, UnsupportedError
-from ..files.tensors import numpy_dtype
+from ..files.tensors import numpy_dtype, tensor_of
 from ..kernels.host import HostArray
 
 _PYTHON_INT = DType("int", "int", 128)  # of any size: it is held as a Python object
@@ -37,26 +36,15 @@ def open_values(x: Any, subject: str) -> Values:
         return _open(x)
     except (UnsupportedError, UnreadableError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        # The adapters refuse the same arrays for a dump, and word their remedies for that.
-        cause = "it is sparse; compare a dense copy" if str(error) == NO_DUMP else str(error)
-        cause = cause.replace("no format holds a mask", "it has masked elements")
-        msg = f"cannot compare {subject}: {cause.replace('; dump ', '; compare ')}"
+        msg = f"cannot compare {subject}: {error}"
         raise kind(msg) from error.__cause__
 
 
 def _open(x: Any) -> Values:
-    source = registry.open_array(x)
-    if source.traced is not None:
-        msg = "it is being traced, and has no values yet; compare what the compiled code returns"
-        raise UnsupportedError(msg)
-    if source.unread:
-        msg = f"it has {source.unread}; compare the local shards"
-        raise UnreadableError(msg)
-    if source.description.dtype == _PYTHON_INT.name:
+    if registry.open_array(x).description.dtype == _PYTHON_INT.name:
         return Values(_PYTHON_INT, (), lambda _: np.array(x, object))
-    dtype = DTYPES[str(source.description.dtype)]
+    dtype, shape, fetch = tensor_of(x)
     stored = numpy_dtype(dtype)
-    shape, fetch = registry.blocks_of(x)
 
     def typed(index: Index) -> HostArray:
         block = np.asarray(fetch(index))

@@ -21,7 +21,7 @@ from ...kernels import cpu, cuda
 from ...kernels.buffers import Buffer, as_numpy, c_strides
 from ..base import Adapter, Blocks, Source
 from ..numpy import CONVERSION_BLOCK
-from ..sparse import NO_DUMP
+from ..sparse import NOT_DENSE
 from .sparse import read_sparse
 
 if TYPE_CHECKING:
@@ -151,9 +151,9 @@ class TorchAdapter(Adapter):
         x = x.to_local() if hasattr(x, "device_mesh") else x
         x = x.dequantize() if x.is_quantized else x.to_dense() if x.is_mkldnn else x
         if x.layout != torch.strided:
-            raise UnsupportedError(NO_DUMP)
+            raise UnsupportedError(NOT_DENSE)
         if self.dtype(x) == _PACKED_FLOAT4:
-            msg = "it has two values in each byte; dump its view as torch.uint8"
+            msg = "it has two values in each byte; pass its view as torch.uint8"
             raise UnsupportedError(msg)
 
         def fetch(index: Index) -> np.ndarray[Any, Any]:
