@@ -73,7 +73,10 @@ def _caller_is_waiting(thread: int) -> bool:
     frame = sys._current_frames().get(thread)
     if frame is None or not _is_dispatch(frame):
         return False
-    time.sleep(0.02)  # a call that only queues its program is gone by then
+    # A call that only queues its program is gone by then. One long sleep could pass while the
+    # whole process is paused, as under a CPU quota.
+    for _ in range(10):
+        time.sleep(0.002)
     return sys._current_frames().get(thread) is frame
 
 
