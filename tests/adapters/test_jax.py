@@ -1,8 +1,6 @@
 import dataclasses
 import functools
 import math
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ import arraycheck as ac
 from arraycheck.kernels import host
 
 from support import oracle
-from support.process import run_python
+from support.process import run_jax_job
 
 pytestmark = pytest.mark.needs("jax")
 
@@ -82,12 +80,8 @@ def test_pytrees_are_walked_as_jax_walks_them(jax):
 
 
 def test_each_process_of_a_job_reads_its_shards_and_lists_the_rest():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
     program = """
-        import sys, jax, numpy as np, arraycheck as ac
-        address = sys.argv[2]
-        jax.distributed.initialize(address, 2, int(sys.argv[1]), coordinator_bind_address=address)
+        import numpy as np, arraycheck as ac
         x = np.array([1, 2, 3, np.nan], np.float32)
         mesh = jax.sharding.Mesh(jax.devices(), "i")
         for spec in (jax.P("i"), jax.P()):
@@ -100,13 +94,7 @@ def test_each_process_of_a_job_reads_its_shards_and_lists_the_rest():
                 verdict = "refused"
             print(s.size, s.first_bad, s.skipped, verdict)
     """
-    env = {
-        "JAX_NUM_CPU_DEVICES": 1,
-        "JAX_PLATFORMS": "cpu",
-        "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo",
-    }
-    with ThreadPoolExecutor() as pool:
-        ranks = list(pool.map(lambda rank: run_python(program, rank, address, **env), (0, 1)))
+    ranks = run_jax_job(program, JAX_NUM_CPU_DEVICES=1, JAX_CPU_COLLECTIVES_IMPLEMENTATION="gloo")
     assert [done.stdout.splitlines()[-2:] for done in ranks] == [
         ["2 None ('shards on other processes',) refused", "4 (3,) () False"],
         ["2 (3,) ('shards on other processes',) False", "4 (3,) () False"],

@@ -295,7 +295,11 @@ def test_a_terminal_gets_colour_and_a_progress_bar(checkpoint):
     env = {**os.environ, "NO_COLOR": "", "TERM": "xterm"}
     command = [sys.executable, "-m", "arraycheck", "scan", checkpoint]
     assert subprocess.run(command, stdout=theirs, stderr=theirs, env=env).returncode == 1
-    screen = os.read(ours, 1 << 16).decode()
+    os.write(theirs, b"\0")  # a terminal hands its text on in pieces, so mark the end
+    data = b""
+    while not data.endswith(b"\0"):
+        data += os.read(ours, 1 << 16)
+    screen = data.decode()
     os.close(ours)
     os.close(theirs)
     assert re.search(r"scanning: +0%\|", screen)

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import pytest
 
 import arraycheck as ac
 
-from support.process import run_python
+from support.process import run_jax_job, run_python
 
 pytestmark = pytest.mark.needs("jax")
 GOOD, BAD = np.ones(4, np.float32), np.array([1, 1, -1, 1], np.float32)
@@ -163,21 +162,12 @@ def test_a_tracer_cannot_be_dumped(jax, tmp_path):
 
 
 def test_each_process_of_a_jax_job_has_its_own_file(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
     program = """
-        import sys, jax, arraycheck as ac
-        address = sys.argv[2]
-        jax.distributed.initialize(address, 2, int(sys.argv[1]), coordinator_bind_address=address)
-        ac.configure(level="all", output_dir=sys.argv[3])
+        import arraycheck as ac
+        ac.configure(level="all", output_dir=sys.argv[1])
         jax.jit(ac.probe)(1.0)
     """
-    with ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda r: run_python(program, r, address, tmp_path, JAX_PLATFORMS="cpu"), (0, 1)
-            )
-        )
+    run_jax_job(program, tmp_path)
     assert sorted(p.name for p in tmp_path.iterdir()) == ["worker_cpu.rank0", "worker_cpu.rank1"]
 
 

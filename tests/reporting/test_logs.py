@@ -22,15 +22,15 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux device
 def test_the_line(tmp_path):
     ac.configure(level="all", output_dir=tmp_path)
     ac.step()
-    ac.check(np.array([[2, -3], [0, 1]], np.float32), "x", op="scale")
+    x = np.array([[2, -3], [0, 1]], np.float32)
+    exec(compile("\nac.check(x, 'x', op='scale')", "/my runs/train.py", "exec"), {"ac": ac, "x": x})
     ac.check(np.array([NAN, 1, -INF], np.float16), op="log")
-    lineno = sys._getframe().f_lineno
     sound, bad = (tmp_path / "worker_cpu").read_text().splitlines()
     assert sound == (
         "[PRECISION] in [device=cpu, op=scale, tensor=x, dtype=fp32], numel=4, num_zero=1, "
         "max=2.000000e+00, min=-3.000000e+00, mean=0.000000e+00, norm=3.741657e+00, step=1, "
         "phase=forward, backend=numpy, kernel=cpu, shape=2x2, num_subnormal=0, "
-        f"file={__file__}, line={lineno - 2}, format=1"
+        "file=/my%20runs/train.py, line=2, format=1"
     )
     assert bad.startswith(
         "[PRECISION] [ERROR] in [device=cpu, op=log, tensor=, dtype=fp16], numel=3, num_nan=1, "

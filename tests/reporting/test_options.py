@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import threading
 
 import numpy as np
@@ -189,7 +190,8 @@ def test_probe_checks_the_value_and_returns_it():
     x, tree = np.array([NAN]), {"w": np.ones(2), "n": [1, 2]}
     assert ac.probe(tree) is tree
     assert ac.probe(x, allow="nan") is x
-    with pytest.raises(ac.NonFiniteError, match=f"tensor=x(.|\n)*checked at {__file__}"):
+    here = re.escape(__file__)
+    with pytest.raises(ac.NonFiniteError, match=f"tensor=x(.|\n)*checked at {here}"):
         ac.probe(x, "x")
     with ac.options(level="off"):
         assert ac.probe(x) is x

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -127,7 +128,8 @@ def test_check_in_a_compiled_function_breaks_the_graph_and_works(torch):
         return y * ac.check(y, "y").size * ac.stats(y).size * ac.all_finite(y)
 
     assert f(torch.ones(2)).tolist() == [0, 0]
-    with pytest.raises(ac.NonFiniteError, match=f"tensor=y(.|\n)*checked at {__file__}"):
+    here = re.escape(__file__)
+    with pytest.raises(ac.NonFiniteError, match=f"tensor=y(.|\n)*checked at {here}"):
         f(-torch.ones(2))
 
 

@@ -1,18 +1,39 @@
-"""Running a program in a fresh interpreter."""
+"""Running a program in fresh interpreters."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 
 def run_python(code, *args, check=True, **env):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
-        env={**os.environ, **{name: str(value) for name, value in env.items()}},
+        env={**os.environ, "PYTHON_COLORS": "0", **{name: str(x) for name, x in env.items()}},
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+_JOIN = """
+import sys, jax
+address, rank = sys.argv.pop(), int(sys.argv.pop())
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+"""
+
+
+def run_jax_job(code, *args, **env):
+    """Run a program as both processes of a `jax.distributed` job on the CPU."""
+    with socket.socket() as reserved, ThreadPoolExecutor() as pool:
+        # Held, but not listened on: only gRPC, which asks to share the port, can take it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        env |= {"JAX_PLATFORMS": "cpu", "no_grpc_proxy": "127.0.0.1"}
+        program = _JOIN + textwrap.dedent(code)
+        return list(pool.map(lambda rank: run_python(program, *args, rank, address, **env), (0, 1)))

@@ -33,11 +33,20 @@ def run(tmp_path):
         # Loading every plugin that is installed takes longer than these runs do.
         plugins = ["-p_arraycheck_pytest", *["-pxdist.plugin"] * ("-n1" in options)]
         options = options if autoload else (*plugins, *options)
-        env = os.environ | ({} if autoload else {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+        env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        env |= {"COLUMNS": "200"} | ({} if autoload else {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
         (tmp_path / "pytest.ini").write_text(f"[pytest]\n{WARNINGS}\n{ini}")
         (tmp_path / "conftest.py").write_text(textwrap.dedent(conftest))
         (tmp_path / "test_it.py").write_text(textwrap.dedent(tests))
-        command = [sys.executable, "-m", "pytest", "--strict-markers", "-rA", *options]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "--strict-markers",
+            "-rA",
+            "--color=no",
+            *options,
+        ]
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
         )

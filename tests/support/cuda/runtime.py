@@ -12,6 +12,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import gc
 import itertools
 import os
 import shutil
@@ -77,6 +78,7 @@ class Runtime:
     @contextlib.contextmanager
     def running(self, program):
         """Have launches run by this build of the kernel."""
+        gc.collect()  # or an earlier test's arrays could be freed among this one's calls
         outer, self.arena.server = self.arena.server, server.Server(program, self.arena)
         try:
             for address in list(self.arena.live):
