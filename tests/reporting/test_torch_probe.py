@@ -1,5 +1,6 @@
 """`probe` in PyTorch, eager and compiled."""
 
+import collections
 import gc
 import math
 import re
@@ -72,6 +73,14 @@ def test_an_in_place_write_after_the_probe_hides_no_gradient(torch, run, shape, 
     assert [(r.name, r.phase, r.shape) for r in ac.read_log(tmp_path)] == [("h", "backward", shape)]
 
 
+def test_a_view_that_is_used_and_then_written_to_has_both_gradients_checked(torch):
+    h = ac.probe(torch.nn.Linear(3, 3)(torch.ones(2, 2, 3)), "h")
+    pooled = h.mean()
+    h *= math.inf
+    with pytest.raises(ac.NonFiniteError, match=r"tensor=h.*\n.*\[2, 2, 3\]"):
+        (h.sum() + pooled).backward()
+
+
 def test_a_probe_of_a_slice_is_not_blamed_for_the_rest(torch):
     x = torch.tensor([0.0, 1.0], requires_grad=True)
     h = x * 1
@@ -104,8 +113,102 @@ def test_a_module_has_its_next_gradients_checked(torch, tmp_path):
     ac.configure(level="report", output_dir=tmp_path)
     assert ac.probe(model, "net") is ac.probe(model, "net") is model
     for _ in range(2):
-        model(torch.tensor([math.inf])).backward()
+        for x in (1.0, math.inf):  # two that are accumulated
+            model(torch.tensor([x])).backward()
+        model.zero_grad()
     assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("net.weight", "backward")]
+
+
+def test_a_shared_layer_under_reentrant_checkpointing(torch):
+    from torch.utils.checkpoint import checkpoint
+
+    layer = ac.probe(torch.nn.Linear(3, 3, bias=False), "layer")
+    torch.nn.init.zeros_(layer.weight)
+    y = checkpoint(layer, torch.ones(3, requires_grad=True), use_reentrant=True)
+    z = checkpoint(layer, y, use_reentrant=True)
+    with pytest.raises(ac.NonFiniteError, match=r"layer\.weight"):
+        (y.sqrt().sum() + z.sum()).backward()
+
+
+def test_the_gradients_of_a_fully_sharded_module(tmp_path):
+    program = """
+        import sys, torch, torch.distributed as dist, arraycheck as ac
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=0, world_size=1)
+        mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
+        model = fully_shard(torch.nn.Linear(1, 1), mesh=mesh)
+        with ac.options(level="report", output_dir=sys.argv[1]):
+            ac.probe(model, "net")
+        for _ in range(2):
+            model(torch.tensor([torch.inf])).backward()
+            model.zero_grad()
+        dist.destroy_process_group()
+    """
+    run_python(program, tmp_path, GLOO_SOCKET_IFNAME="lo")
+    assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("net.weight", "backward")]
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_gradient_that_is_taken_outside_vmap(torch, is_leaf):
+    batched = torch.vmap(lambda x: ac.probe(x if is_leaf else x * 1, "p").sqrt())
+    with pytest.raises(ac.NonFiniteError, match="num_inf=6"):
+        batched(torch.zeros(2, 3, requires_grad=True)).sum().backward()
+    with pytest.raises(ac.NonFiniteError, match="num_inf=6"):
+        torch.func.grad(lambda x: batched(x).sum())(torch.zeros(2, 3))
+
+
+def test_a_compiled_vmap_checks_values_and_refuses_gradients(torch):
+    def compiled(grad):
+        torch.compiler.reset()
+        f = torch.vmap(lambda x: ac.probe(x.log(), "p", grad=grad))
+        return torch.compile(f, backend="aot_eager", fullgraph=True)
+
+    tracked = torch.zeros(2, 3, requires_grad=True)
+    for grad, x in [(False, tracked), (True, tracked.detach())]:
+        with pytest.raises(ac.NonFiniteError, match="num_inf=6"):
+            compiled(grad)(x)
+    with pytest.raises(RuntimeError, match="cannot check the gradient; pass grad=False"):
+        compiled(True)(tracked)
+
+
+def test_named_tuples_and_ordered_dicts_compile(torch):
+    pair = collections.namedtuple("Pair", "a b")
+
+    def f(x):
+        return ac.probe(pair(x, collections.OrderedDict(c=x * 2)), "t").b["c"].sqrt().sum()
+
+    torch.compiler.reset()
+    value = torch.compile(f, backend="aot_eager", fullgraph=True)(torch.zeros(1).requires_grad_())
+    with pytest.raises(ac.NonFiniteError, match=r"tensor=t\.b\.c"):
+        value.backward()
+
+
+def test_a_container_that_wraps_a_dict_is_not_changed(torch):
+    class Weights(collections.abc.MutableMapping):
+        def __init__(self, **items):
+            self.inner = items
+
+        def __getitem__(self, key):
+            return self.inner[key]
+
+        def __setitem__(self, key, value):
+            self.inner[key] = value
+
+        def __delitem__(self, key):
+            del self.inner[key]
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        def __len__(self):
+            return len(self.inner)
+
+    w = torch.zeros(2, requires_grad=True)
+    weights = Weights(w=w)
+    probed = ac.probe(weights)
+    assert weights["w"] is w
+    with pytest.raises(ac.NonFiniteError, match="tensor=w"):
+        probed["w"].sqrt().sum().backward()
 
 
 def test_a_probe_keeps_no_tensor_alive(torch):

@@ -51,6 +51,21 @@ def test_linen_attention_with_optax(jax):
 
 
 @flax
+def test_a_probe_never_hands_back_a_copy_of_an_nnx_model(jax):
+    from flax import nnx
+
+    @nnx.jit(static_argnums=1)
+    def update(model, grad):
+        ac.probe(model, grad=grad).bias[...] += 1
+
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="updates would be lost"):
+        update(model, True)
+    update(model, False)
+    assert model.bias[...].tolist() == [1]
+
+
+@flax
 def test_nnx_updates_its_variables(jax):
     import optax
     from flax import nnx

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping, MutableSequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -53,7 +53,7 @@ def _mapped(node: Any, tap: Callable[[Any, bool], Any], replaceable: bool = True
     if children is None:
         return tap(node, replaceable)
     keys, old = zip(*pairs, strict=True) if (pairs := list(children)) else ((), ())
-    rebuild = _rebuilder(node, keys) if replaceable else None
+    rebuild = _rebuilder(node, keys, old) if replaceable else None
     new = [_mapped(child, tap, rebuild is not None) for child in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return node
@@ -66,25 +66,33 @@ def _mapped(node: Any, tap: Callable[[Any, bool], Any], replaceable: bool = True
     return rebuild(new)
 
 
-def _rebuilder(node: Any, keys: tuple[Any, ...]) -> Callable[[list[Any]], Any] | None:
+def _rebuilder(
+    node: Any, keys: tuple[Any, ...], old: tuple[Any, ...]
+) -> Callable[[list[Any]], Any] | None:
     """Return a function that makes a container like `node` of new children, if there is a way."""
     for adapter in registry.imported():
         if (rebuild := adapter._rebuilder(node)) is not None:
             return rebuild
     if isinstance(node, tuple):
         return getattr(type(node), "_make", type(node))
-    assign: Callable[[Any, Any, Any], None]
-    if isinstance(node, (MutableMapping, MutableSequence)):
-        assign = type(node).__setitem__
-    elif dataclasses.is_dataclass(node) or isinstance(node, SimpleNamespace):
-        assign = object.__setattr__
+    has_items = isinstance(node, (MutableMapping, MutableSequence))
+    if has_items:
+        # The default copy of any other would share the dict or list that it keeps its items in.
+        copies = isinstance(node, (dict, list)) or hasattr(type(node), "__copy__")
     else:
+        copies = dataclasses.is_dataclass(node) or isinstance(node, SimpleNamespace)
+    if not copies:
         return None
 
     def rebuild_copy(children: list[Any]) -> Any:
         twin = copy.copy(node)
-        for key, child in zip(keys, children, strict=True):
-            assign(twin, key, child)
+        for key, before, child in zip(keys, old, children, strict=True):
+            if child is before:
+                continue
+            if has_items and (key in node if isinstance(node, Mapping) else type(key) is int):
+                twin[key] = child
+            else:
+                object.__setattr__(twin, key, child)
         return twin
 
     return rebuild_copy

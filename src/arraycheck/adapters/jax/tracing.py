@@ -1,6 +1,7 @@
 """The JAX adapter: concrete arrays as in `arrays`, and tracers."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -85,8 +86,18 @@ class JaxAdapter(ArraysAdapter, Tracing):
     def _rebuilder(self, x: Any) -> Callable[[list[Any]], Any] | None:
         if (level := one_level(x)) is None:
             return None
+        if (nnx := sys.modules.get("flax.nnx")) and isinstance(x, (nnx.Module, nnx.Optimizer)):
+            return _refuse_a_copy
         pairs, structure = level
         return lambda new: structure.unflatten([*new, *(child for _, child in pairs[len(new) :])])
+
+
+def _refuse_a_copy(children: list[Any]) -> Any:
+    msg = (
+        "cannot probe the gradients of a Flax NNX object: the result would be a copy, and its "
+        "updates would be lost. Pass grad=False, and check the gradients that nnx.grad returns"
+    )
+    raise TypeError(msg)
 
 
 def _is_traced(x: Any) -> bool:

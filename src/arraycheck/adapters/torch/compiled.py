@@ -3,6 +3,7 @@
 The operator reads the options when it runs, so a change of them needs no recompilation.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -24,9 +25,17 @@ def _check(x: torch.Tensor, name: str, phase: str, allow: str) -> None:
         act(stats(x, name or None), x, Site(None, phase, None, None), options)
 
 
+def _check_batch(info: Any, in_dims: Any, batch: Any, *args: str) -> tuple[None, None]:
+    if batch.requires_grad and torch.is_grad_enabled():
+        msg = "a probe inside a compiled vmap cannot check the gradient; pass grad=False"
+        raise TypeError(msg)
+    return _check_op(batch, *args), None
+
+
 _check_op = torch.library.custom_op("arraycheck::check", _check, mutates_args=())
 _check_op.register_fake(lambda *_: None)
 _check_op.register_effect(torch.library.EffectType.ORDERED)  # or it would be eliminated
+_check_op.register_vmap(_check_batch)
 
 
 class _Tap(torch.autograd.Function):  # type: ignore[misc]
@@ -47,10 +56,13 @@ def probe(x: Any, name: str | None, grad: bool, allow: Allow) -> Any:
     if isinstance(x, torch.Tensor):
         words = allow if isinstance(allow, str) else " ".join(allow)
         words = _DEFAULT if isinstance(allow, tuple) and not allow else words
-        _check_op(x.detach(), name or "", "forward", words)
+        # Under vmap, only the rule for a batch can tell whether a gradient will be missed.
+        _check_op(x if grad and not x.requires_grad else x.detach(), name or "", "forward", words)
         return _Tap.apply(x, name or "", words) if grad and x.requires_grad else x
-    if type(x) is dict:
-        return {key: probe(value, f"{prefix}{key}", grad, allow) for key, value in x.items()}
+    if type(x) in (dict, OrderedDict):
+        return type(x)({key: probe(item, f"{prefix}{key}", grad, allow) for key, item in x.items()})
+    if isinstance(x, tuple) and hasattr(x, "_fields"):
+        return type(x)(*[probe(getattr(x, key), prefix + key, grad, allow) for key in x._fields])
     if type(x) in (list, tuple):
         return type(x)(probe(value, f"{prefix}{i}", grad, allow) for i, value in enumerate(x))
     if isinstance(x, float):
