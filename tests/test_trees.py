@@ -174,3 +174,15 @@ def test_the_depth_limit():
     assert ac.stats(nest(100)).num_nan == 1
     with pytest.raises(ValueError, match=r"'k\.k\.k.*nests deeper than 100 levels"):
         ac.stats(nest(101))
+
+
+def test_a_dataclass_that_is_a_dict_has_its_items_and_its_fields():
+    @dataclasses.dataclass
+    class Output(dict):
+        both: float
+        field: float
+
+    output = Output(1.0, float("nan"))
+    output.update(both=1.0, item=2.0)
+    s = ac.stats(output)
+    assert (list(s.leaves), s.num_nan) == (["both", "item", "field"], 1)

@@ -107,3 +107,11 @@ def test_a_wrongly_declared_dtype_is_not_dumped_as_other_values(da, tmp_path):
     lying = da.arange(4, dtype="i4", chunks=2).map_blocks(lambda c: c.astype("f4"), dtype="i4")
     with pytest.raises(ValueError, match="says it is int32 has chunks of float32"):
         ac.dump(lying, tmp_path / "x.npy")
+
+
+@pytest.mark.needs("ecosystem")
+def test_a_series_whose_length_is_not_known(pandas):
+    import dask.dataframe
+
+    series = dask.dataframe.from_pandas(pandas.Series([1, math.nan, 3]), npartitions=2)
+    assert ac.stats(series).first_bad == (1,)

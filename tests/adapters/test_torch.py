@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -187,3 +188,22 @@ def test_a_sharded_dtensor_lists_what_other_ranks_hold(tmp_path):
         assert [done.stdout for done in ranks] == [
             f"2 {nans} w (shards on other processes)\n" for nans in (0, 1)
         ]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_weights_that_are_frozen_or_bound_in_a_partial(torch):
+    model = torch.nn.Linear(2, 2).eval()
+    model.weight.data[0, 1] = torch.nan
+    for holder in (torch.jit.freeze(torch.jit.script(model)), functools.partial(model)):
+        s = ac.stats(holder)
+        assert (s.size, s.num_nan) == (6, 1)
+
+
+def test_a_write_through_a_view_under_functionalize(torch):
+    def f(x):
+        y = x.clone()
+        y.view(-1).div_(0)
+        assert ac.stats(y).num_nan == 3
+        return y
+
+    assert torch.func.functionalize(f)(torch.zeros(3)).isnan().all()

@@ -149,7 +149,7 @@ def test_a_dump_takes_bounded_memory(tmp_path, suffix):
         ({"__metadata__": 1.0}, "x.safetensors", ValueError, "cannot hold a tensor named"),
         (np.array(["a"]), "x.npy", TypeError, "holds strings"),
         (np.ma.masked_invalid([NAN]), "x.npy", TypeError, "masked elements; pass x.filled"),
-        (2**70, "x.bin", TypeError, "more than 64 bits"),
+        (2**70, "x.bin", TypeError, "does not fit int64"),
     ],
 )
 def test_a_refused_dump_leaves_the_old_file(tmp_path, x, name, error, cause):

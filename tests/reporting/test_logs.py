@@ -246,3 +246,17 @@ def test_the_file_name_of_each_device():
     assert file_name("gpu:0", None) == "worker_gpu.0"
     assert file_name("gpu:2,gpu:3", 17) == "worker_gpu.2.rank17"
     assert file_name("some/odd Device('name')", 10**6) == "worker_some_odd_Dev.rank1000000"
+
+
+def test_a_finding_is_seen_after_dictconfig_has_disabled_the_logger():
+    done = run_python("""
+        import logging.config, arraycheck as ac
+        ac.configure(level="all")
+        ac.check(1.0, "before")
+        logging.config.dictConfig({"version": 1})
+        ac.check({"sound": 1.0, "bad": float("nan")})
+    """)
+    assert [line.split("tensor=")[1].split(",")[0] for line in done.stderr.splitlines()] == [
+        "before",
+        "bad",
+    ]

@@ -162,6 +162,7 @@ def test_the_step_window(steps, on):
         ({"level": 4}, ValueError, "level must be"),
         ({"target": "int8"}, ValueError, "target must be one of float64, float32, float16"),
         ({"steps": 5}, ValueError, "steps must be a range, a pair"),
+        ({"steps": {3, 7}}, ValueError, "steps must be a range, a pair"),
         ({"steps": "15"}, ValueError, "steps must be a range, a pair"),
         ({"steps": (3, 3)}, ValueError, "steps holds no step"),
         ({"steps": (-5, -1)}, ValueError, "steps holds no step"),

@@ -103,8 +103,10 @@ def _sliceable_shape(x: Any) -> tuple[int, ...] | None:
     """Return the shape of `x` if it is large, and slices as a NumPy array does."""
     if isinstance(getattr(x, "dtype", None), np.dtype) and hasattr(x, "__getitem__"):
         shape = getattr(x, "shape", None)
-        if isinstance(shape, tuple) and math.prod(shape) > CONVERSION_BLOCK:
-            return tuple(map(int, shape))
+        # A lazy array may not know its extents.
+        if isinstance(shape, tuple) and all(isinstance(n, (int, np.integer)) for n in shape):
+            extents = tuple(map(int, shape))
+            return extents if math.prod(extents) > CONVERSION_BLOCK else None
     return None
 
 

@@ -42,7 +42,8 @@ def dtype_of(dtype: np.dtype[Any]) -> DType:
     """Look up a NumPy or ml_dtypes dtype, or refuse it."""
     if (found := _dtypes.get(dtype)) is None:
         if dtype.name not in DTYPES and dtype.kind in _NOT_NUMBERS and dtype.isbuiltin != 2:
-            msg = f"an array of dtype {dtype} holds {_NOT_NUMBERS[dtype.kind]}"
+            what = "records; pass its fields" if dtype.names else _NOT_NUMBERS[dtype.kind]
+            msg = f"an array of dtype {dtype} holds {what}"
             raise UnsupportedError(msg)
         found = _dtypes[dtype] = dtype_named(dtype.name)
     return found

@@ -37,6 +37,9 @@ def holds_nothing(x: object) -> bool:
 
 def children_of(x: Any) -> Children | None:
     """Return the keys and contents of a standard container, or None if `x` is not one."""
+    if isinstance(x, dict) and dataclasses.is_dataclass(x):
+        fields = [field.name for field in dataclasses.fields(x) if field.name not in x]
+        return [*x.items(), *((name, getattr(x, name, None)) for name in fields)]
     if isinstance(x, Mapping):
         return x.items()
     if isinstance(x, tuple) and hasattr(x, "_fields"):
@@ -50,7 +53,7 @@ def children_of(x: Any) -> Children | None:
     if isinstance(x, types.SimpleNamespace):
         return vars(x).items()
     if isinstance(x, functools.partial):
-        return [("args", x.args), ("keywords", x.keywords)]
+        return [("func", x.func), ("args", x.args), ("keywords", x.keywords)]
     return None
 
 

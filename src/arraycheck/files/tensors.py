@@ -54,7 +54,7 @@ def tensor_of(x: Any) -> Tensor:
         msg = f"it has {source.unread}; pass the local shards, in each process"
         raise UnreadableError(msg)
     if source.description.dtype not in DTYPES:
-        msg = "an integer of more than 64 bits fits no array dtype"
+        msg = "this Python integer does not fit int64"
         raise UnsupportedError(msg)
     shape, fetch = registry.blocks_of(x)
     return Tensor(DTYPES[source.description.dtype], shape, fetch)

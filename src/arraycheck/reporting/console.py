@@ -30,9 +30,11 @@ _tallies: dict[tuple[Site, Hashable], _Tally] = {}
 
 def say(level: int, message: str) -> None:
     """Log a message, on standard error if the program has set up no logging."""
-    if _has_real_handler(_logger):
+    # By default `dictConfig` disables every logger that it does not name.
+    dropped = _logger.disabled and level >= max(_logger.level, logging.WARNING)
+    if _has_real_handler(_logger) and not dropped:
         _logger.log(level, "%s", message)
-    elif _logger.isEnabledFor(level) and sys.stderr is not None:
+    elif (dropped or _logger.isEnabledFor(level)) and sys.stderr is not None:
         sys.stderr.write(f"{message}\n")
         sys.stderr.flush()
 

@@ -97,7 +97,7 @@ def _steps(value: Any) -> range:
             start, stop, *stride = value.split(":")
             window = range(int(start or 0), int(stop or _LAST_STEP), *map(int, stride))
         else:
-            first, last = value
+            first, last = value if isinstance(value, (tuple, list)) else ()
             window = range(0 if first is None else first, _LAST_STEP if last is None else last)
     except (TypeError, ValueError):
         msg = f"must be a range, a pair (start, stop) or 'start:stop', not {value!r}"

@@ -68,10 +68,10 @@ class TorchAdapter(Adapter):
             return enumerate(x.detach().unbind()) if x.is_nested else None
         if isinstance(x, torch.Generator):
             return ()
-        return [*x.named_parameters(), *x.named_buffers(), *_packed_weights(x)]
+        return [*x.named_parameters(), *x.named_buffers(), *_packed_weights(x), *_frozen(x)]
 
     def _open(self, x: Any) -> Source:
-        x = torch.func.debug_unwrap(x)  # under `vmap`, the whole batch
+        x = _unwrapped(x)
         if type(x) is not torch.Tensor and (wrapped := self._open_subclass(x)) is not None:
             return wrapped
         if x.is_meta:
@@ -142,12 +142,12 @@ class TorchAdapter(Adapter):
         except (RuntimeError, TypeError) as error:
             if buffer_of(x) is not None:
                 raise
-            cause = str(error).partition("\n")[0]
+            cause = str(error).partition("\n")[0].removesuffix(":")
             msg = f"PyTorch cannot give the values of this {type_name(type(x))}: {cause}"
             raise UnreadableError(msg) from error
 
     def _blocks(self, x: Any) -> Blocks:
-        x = torch.func.debug_unwrap(x).detach()
+        x = _unwrapped(x).detach()
         x = x.to_local() if hasattr(x, "device_mesh") else x
         x = x.dequantize() if x.is_quantized else x.to_dense() if x.is_mkldnn else x
         if x.layout != torch.strided:
@@ -250,6 +250,21 @@ def _packed_weights(model: Any) -> Iterator[tuple[str, Any]]:
             for name in ("weight", "bias", "get_weight", "get_bias"):
                 if inspect.ismethod(unpack := getattr(layer, name, None)):
                     yield join(path, name.removeprefix("get_")), unpack()
+
+
+def _frozen(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the weights that `torch.jit.freeze` has made constants of a graph."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule) and not hasattr(layer, "training"):
+            for name, constant in layer.code_with_constants[1].const_mapping.items():
+                yield join(path, name), constant
+
+
+def _unwrapped(x: Any) -> Any:
+    """Return the tensor behind the wrappers of `torch.func`: under `vmap`, the whole batch."""
+    if torch.func.debug_unwrap(x) is not x:
+        x.new_empty(0)  # `functionalize` applies a write through a view only at the next operation
+    return torch.func.debug_unwrap(x)
 
 
 def _is_fake(x: Any) -> bool:
