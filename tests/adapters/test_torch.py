@@ -191,12 +191,20 @@ def test_a_sharded_dtensor_lists_what_other_ranks_hold(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_weights_that_are_frozen_or_bound_in_a_partial(torch):
-    model = torch.nn.Linear(2, 2).eval()
+def test_a_frozen_module_is_refused_and_a_scripted_one_read(torch):
+    scripted = torch.jit.script(torch.nn.Linear(2, 2)).eval()
+    traced = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).eval()
+    assert ac.stats([scripted, traced]).size == 12
+    for frozen in (torch.jit.freeze(scripted), torch.jit.freeze(scripted).eval()):
+        with pytest.raises(TypeError, match="before freezing"):
+            ac.stats(frozen)
+        assert ac.stats(torch.nn.Sequential(frozen), skip_unknown=True).skipped == ("0",)
+
+
+def test_a_model_that_is_bound_in_a_partial(torch):
+    model = torch.nn.Linear(2, 2)
     model.weight.data[0, 1] = torch.nan
-    for holder in (torch.jit.freeze(torch.jit.script(model)), functools.partial(model)):
-        s = ac.stats(holder)
-        assert (s.size, s.num_nan) == (6, 1)
+    assert ac.stats(functools.partial(model)).leaves["func.weight"].first_bad == (0, 1)
 
 
 def test_a_write_through_a_view_under_functionalize(torch):

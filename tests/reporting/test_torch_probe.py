@@ -81,6 +81,13 @@ def test_a_view_that_is_used_and_then_written_to_has_both_gradients_checked(torc
         (h.sum() + pooled).backward()
 
 
+def test_a_view_is_not_blamed_for_another_use_of_its_base(torch):
+    x = torch.zeros(2, 3, requires_grad=True)
+    h = x * 1
+    (ac.probe(h.flatten(), "view").sum() + h.sqrt().sum()).backward()
+    assert x.grad.isinf().all()
+
+
 def test_a_probe_of_a_slice_is_not_blamed_for_the_rest(torch):
     x = torch.tensor([0.0, 1.0], requires_grad=True)
     h = x * 1
@@ -113,21 +120,8 @@ def test_a_module_has_its_next_gradients_checked(torch, tmp_path):
     ac.configure(level="report", output_dir=tmp_path)
     assert ac.probe(model, "net") is ac.probe(model, "net") is model
     for _ in range(2):
-        for x in (1.0, math.inf):  # two that are accumulated
-            model(torch.tensor([x])).backward()
-        model.zero_grad()
+        model(torch.tensor([math.inf])).backward()
     assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("net.weight", "backward")]
-
-
-def test_a_shared_layer_under_reentrant_checkpointing(torch):
-    from torch.utils.checkpoint import checkpoint
-
-    layer = ac.probe(torch.nn.Linear(3, 3, bias=False), "layer")
-    torch.nn.init.zeros_(layer.weight)
-    y = checkpoint(layer, torch.ones(3, requires_grad=True), use_reentrant=True)
-    z = checkpoint(layer, y, use_reentrant=True)
-    with pytest.raises(ac.NonFiniteError, match=r"layer\.weight"):
-        (y.sqrt().sum() + z.sum()).backward()
 
 
 def test_the_gradients_of_a_fully_sharded_module(tmp_path):
@@ -138,14 +132,14 @@ def test_the_gradients_of_a_fully_sharded_module(tmp_path):
         mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
         model = fully_shard(torch.nn.Linear(1, 1), mesh=mesh)
         with ac.options(level="report", output_dir=sys.argv[1]):
-            ac.probe(model, "net")
+            ac.probe(ac.probe(model, "net"), "twice")
         for _ in range(2):
             model(torch.tensor([torch.inf])).backward()
             model.zero_grad()
         dist.destroy_process_group()
     """
     run_python(program, tmp_path, GLOO_SOCKET_IFNAME="lo")
-    assert [(r.name, r.phase) for r in ac.read_log(tmp_path)] == [("net.weight", "backward")]
+    assert [r.name for r in ac.read_log(tmp_path)] == ["net.weight", "twice.weight"]
 
 
 @pytest.mark.parametrize("is_leaf", [True, False])
@@ -215,9 +209,10 @@ def test_a_probe_keeps_no_tensor_alive(torch):
     gc.disable()
     try:
         h = ac.probe((torch.ones(4, requires_grad=True) * 2).view(2, 2))
-        gone = weakref.ref(h)
+        gone, memory, loss = weakref.ref(h), weakref.ref(h.untyped_storage()), h.sum()
         del h
-        assert gone() is None
+        assert (gone(), memory()) == (None, None)
+        loss.backward()
     finally:
         gc.enable()
 

@@ -86,7 +86,7 @@ class JaxAdapter(ArraysAdapter, Tracing):
     def _rebuilder(self, x: Any) -> Callable[[list[Any]], Any] | None:
         if (level := one_level(x)) is None:
             return None
-        if (nnx := sys.modules.get("flax.nnx")) and isinstance(x, (nnx.Module, nnx.Optimizer)):
+        if isinstance(x, getattr(sys.modules.get("flax.nnx"), "Pytree", ())):
             return _refuse_a_copy
         pairs, structure = level
         return lambda new: structure.unflatten([*new, *(child for _, child in pairs[len(new) :])])
@@ -95,7 +95,7 @@ class JaxAdapter(ArraysAdapter, Tracing):
 def _refuse_a_copy(children: list[Any]) -> Any:
     msg = (
         "cannot probe the gradients of a Flax NNX object: the result would be a copy, and its "
-        "updates would be lost. Pass grad=False, and check the gradients that nnx.grad returns"
+        "updates would be lost. Pass grad=False, or probe nnx.state of it"
     )
     raise TypeError(msg)
 

@@ -1,6 +1,5 @@
 """Checking a tensor's gradient, through autograd's hooks."""
 
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -46,7 +45,7 @@ def tap(x: Any, name: str | None, site: Site, options: Options, *, replaceable: 
         x = x.view_as(x)  # a hook on the leaf itself would outlast the graph
         _tracked(x).register_hook(check)
     else:
-        _hook_leaf(tracked, check, (name, site, options))
+        _hook_once(tracked, check, (name, site, options))
     return x
 
 
@@ -67,60 +66,55 @@ def _hook_intermediate(x: Any, check: Callable[[Any], None]) -> None:
     if slot is None or node is None or not node.next_functions:
         x.register_hook(check)
         return
-    seen: list[Any] = []  # while it is held, autograd adds nothing to it in place
+    seen, was_written = False, _write_detector(x)
 
     def on_view(gradient: Any) -> None:
-        seen[:] = [] if gradient is None else [torch.func.debug_unwrap(gradient).detach()]
+        nonlocal seen
+        seen = True
         check(gradient)
 
     def on_base(gradients: Any) -> None:
-        share, gradient = seen.pop() if seen else None, gradients[slot]
-        if gradient is None or gradient.numel() * gradient.element_size() != size:
-            return
-        if share is None or _has_more(torch.func.debug_unwrap(gradient), share):
+        nonlocal seen
+        bypassed, seen, gradient = not seen or was_written(), False, gradients[slot]
+        if bypassed and gradient is not None and gradient.numel() * gradient.element_size() == size:
             check(gradient.reshape(shape) if in_order else gradient)
 
     x.register_hook(on_view)
     node.register_prehook(on_base)
 
 
-def _has_more(total: Any, share: Any) -> bool:
-    """Whether a gradient has a NaN or Inf that the share of it which was checked has not."""
-    storage = storage_of(total)
-    if storage is not None and storage is storage_of(share):
-        return False
-    return not stats(total).ok and stats(share).ok
+def _write_detector(x: Any) -> Callable[[], bool]:
+    """Return what tells whether `x` has been written to since, and keeps none of its memory."""
+    if storage_of(x) is None:  # a wrapper, whose data cannot be swapped
+        return lambda: False
+    twin = x.detach()  # it shares the version counter, even with other data
+    twin.data = twin.new_empty(0)
+    version = twin._version
+    return lambda: bool(twin._version != version)
 
 
-# By leaf, the probes that watch it, and whether each has seen a gradient.
-_watching = torch.utils.weak.WeakIdKeyDictionary()
+# By leaf, the checks that wait for its next gradient.
+_waiting = torch.utils.weak.WeakIdKeyDictionary()
 
 
-def _hook_leaf(leaf: Any, check: Callable[[Any], None], probe: Hashable) -> None:
-    """Watch a leaf's next gradient, and all that are added to it, with one hook for a probe."""
-    fired = _watching.setdefault(leaf, {})
-    hooked, fired[probe] = probe in fired, False
-    if hooked:
+def _hook_once(leaf: Any, check: Callable[[Any], None], probe: Hashable) -> None:
+    """Watch a leaf for its next gradient, unless the same probe is still waiting for one."""
+    if leaf not in _waiting and hasattr(leaf, "device_mesh"):
+        # FSDP differentiates a gathered copy, and then calls these, which must not be removed.
+        leaf.register_post_accumulate_grad_hook(_on_shard)
+    waiting = _waiting.setdefault(leaf, {})
+    if probe in waiting:
         return
-    owner = weakref.ref(leaf)
 
-    def finish() -> None:
-        for handle in handles:
-            handle.remove()
-        del fired[probe]
+    def once(gradient: Any) -> None:
+        handle.remove()
+        del waiting[probe]
+        check(gradient)
 
-    def on_share(gradient: Any) -> None:
-        if fired[probe] and getattr(owner(), "grad", None) is None:
-            finish()
-        else:
-            fired[probe] = True
-            check(gradient)
+    waiting[probe] = once
+    handle = leaf.register_hook(once)
 
-    def on_shard(shard: Any) -> None:
-        if not fired[probe]:
-            finish()
-            check(shard.grad)
 
-    handles = [leaf.register_hook(on_share)]
-    if hasattr(leaf, "device_mesh"):  # FSDP differentiates a gathered copy, and then calls these
-        handles.append(leaf.register_post_accumulate_grad_hook(on_shard))
+def _on_shard(shard: Any) -> None:
+    for once in list(_waiting[shard].values()):
+        once(shard.grad)

@@ -68,9 +68,15 @@ class TorchAdapter(Adapter):
             return enumerate(x.detach().unbind()) if x.is_nested else None
         if isinstance(x, torch.Generator):
             return ()
-        return [*x.named_parameters(), *x.named_buffers(), *_packed_weights(x), *_frozen(x)]
+        if _is_frozen(x):
+            return None
+        frozen = [(path, layer) for path, layer in x.named_modules() if _is_frozen(layer)]
+        return [*x.named_parameters(), *x.named_buffers(), *_packed_weights(x), *frozen]
 
     def _open(self, x: Any) -> Source:
+        if isinstance(x, torch.nn.Module):
+            msg = "a frozen module has its weights folded into its code; check it before freezing"
+            raise UnsupportedError(msg)
         x = _unwrapped(x)
         if type(x) is not torch.Tensor and (wrapped := self._open_subclass(x)) is not None:
             return wrapped
@@ -252,12 +258,10 @@ def _packed_weights(model: Any) -> Iterator[tuple[str, Any]]:
                     yield join(path, name.removeprefix("get_")), unpack()
 
 
-def _frozen(model: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the weights that `torch.jit.freeze` has made constants of a graph."""
-    for path, layer in model.named_modules():
-        if isinstance(layer, torch.jit.ScriptModule) and not hasattr(layer, "training"):
-            for name, constant in layer.code_with_constants[1].const_mapping.items():
-                yield join(path, name), constant
+def _is_frozen(layer: Any) -> bool:
+    """Whether `torch.jit.freeze` made it, which takes `training` out of the compiled module."""
+    scripted = isinstance(layer, torch.jit.RecursiveScriptModule)
+    return scripted and ("training" in vars(layer) or not hasattr(layer, "training"))
 
 
 def _unwrapped(x: Any) -> Any:
