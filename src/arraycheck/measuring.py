@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from .adapters import registry
 from .adapters.base import Source, Tracing
-from .adapters.compilers import tracing_caller
+from .adapters.compilers import uncompiled
 from .adapters.registry import adapter_for
 from .core import trees
 from .core.display import printable
@@ -15,6 +15,7 @@ from .core.refusals import UnreadableError, UnsupportedError, type_name
 from .core.stats import Stats, tree_stats
 
 
+@uncompiled
 def stats(x: Any, name: str | None = None, *, skip_unknown: bool = False) -> Stats:
     """Measure an array, a number, or a tree of them, in one pass over its memory.
 
@@ -43,8 +44,6 @@ def stats(x: Any, name: str | None = None, *, skip_unknown: bool = False) -> Sta
     >>> ac.stats({"w": [1.0, np.inf], "b": 0.5}).leaves["w"].first_bad
     (1,)
     """
-    if compiler := tracing_caller():
-        return cast(Stats, compiler.outside(measure, x, name, skip_unknown))
     return measure(x, name, skip_unknown)
 
 
@@ -97,9 +96,8 @@ def all_finite(x: Any) -> bool:
     return _search(x, NAN | INF) ^ True  # `not` would refuse a traced bool
 
 
+@uncompiled
 def _search(x: Any, wanted: int) -> bool:
-    if compiler := tracing_caller():
-        return cast(bool, compiler.outside(_search, x, wanted))
     if (adapter := adapter_for(x)) and (plain := adapter._shortcut(x, wanted)):
         return plain[1].has(wanted)
     opened = open_leaves(x, None, skip_unknown=None)

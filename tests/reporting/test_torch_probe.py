@@ -1,6 +1,7 @@
 """`probe` in PyTorch, eager and compiled."""
 
 import collections
+import dataclasses
 import gc
 import math
 import re
@@ -229,6 +230,48 @@ def test_check_in_a_compiled_function_breaks_the_graph_and_works(torch):
     here = re.escape(__file__)
     with pytest.raises(ac.NonFiniteError, match=f"tensor=y(.|\n)*checked at {here}"):
         f(-torch.ones(2))
+
+
+@dataclasses.dataclass
+class Output:
+    logits: object
+
+
+def compiled(torch, call):
+    torch.compiler.reset()
+    return torch.compile(lambda x: (call(x.log()), x + 1), backend="eager")
+
+
+@pytest.mark.parametrize("call", [ac.check, ac.probe, ac.testing.assert_finite])
+def test_a_container_that_the_compiler_does_not_look_into(torch, call):
+    f = compiled(torch, lambda y: call(Output(y)))
+    f(torch.ones(2))
+    with pytest.raises((ac.NonFiniteError, AssertionError), match="2 NaN"):
+        f(-torch.ones(2))
+
+
+def test_the_other_functions_work_in_a_compiled_one(torch, tmp_path):
+    def call(y):
+        ac.flush()
+        ac.dump(y, tmp_path / "y.npy")
+        tree = Output(y)
+        return (
+            ac.step(),
+            ac.stats(tree).num_nan,
+            ac.has_nan(tree),
+            ac.fits(y, "float16").num_overflow,
+        )
+
+    f = compiled(torch, call)
+    assert f(torch.ones(2))[0] == (1, 0, False, 0)
+    assert f(-torch.ones(2))[0] == (2, 2, True, 0)
+    assert ac.has_nan(ac.load(tmp_path / "y.npy"))
+
+
+@pytest.mark.parametrize("wrapper", [ac.guard, ac.watch, ac.locate])
+def test_a_wrapper_asks_to_be_put_outside_the_compiler(torch, wrapper):
+    with pytest.raises(TypeError, match=rf"outside: {wrapper.__name__}\(torch.compile"):
+        compiled(torch, wrapper(torch.sin))(torch.ones(2))
 
 
 def test_the_first_use_of_arraycheck_may_be_under_the_compiler():

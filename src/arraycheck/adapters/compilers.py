@@ -1,8 +1,16 @@
 """Compilers that trace arraycheck's own Python, and so must be met before any of it runs."""
 
+import functools
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any, ParamSpec, TypeVar, cast
+
+from numpy import ndarray
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # Part of the path of the frames that such a compiler puts between a caller and its callee.
 FRAMES = f"{os.sep}torch{os.sep}_dynamo{os.sep}"
@@ -23,3 +31,29 @@ def tracing_caller(*, exporting: bool = False) -> ModuleType | None:
     from .torch import compiled
 
     return compiled
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a function, and all that it calls, run as plain Python under any such compiler."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        # The compiler traces a call that is given an array. It may pass over any other, unnoticed,
+        # and then trace what that calls.
+        torch = sys.modules["torch"]
+        tracing = torch.compiler.is_dynamo_compiling()
+        if not tracing and args and type(args[0]) in (ndarray, torch.Tensor):
+            return function(*args, **kwargs)
+        from .torch.uncompiled import outside
+
+        return cast(R, outside(function, *args, **kwargs))
+
+    return wrapper
+
+
+def refuse_compiling(wrapper: str) -> None:
+    """Raise, for a wrapper that a compiler was found to be tracing."""
+    msg = f"{wrapper} cannot be compiled; put it outside: {wrapper}(torch.compile(fn))"
+    raise TypeError(msg)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..adapters.compilers import uncompiled
 from ..core.display import count, printable
 from ..core.dtypes import DTYPES, DType, name_of
 from ..files.stored import Stored
@@ -69,6 +70,7 @@ def power_of_two(scale: float) -> str:
     return "1" if scale == 1 else f"2^{math.frexp(scale)[1] - 1}"
 
 
+@uncompiled
 def fits(x: Any, dtype: Any, *, scale: float = 1.0) -> Fit:
     """Count exactly what would overflow, flush to zero or turn subnormal in a narrower type.
 

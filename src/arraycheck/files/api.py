@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ..adapters.compilers import uncompiled
 from ..core.display import printable
 from ..core.dtypes import DType
 from ..kernels.host import HostArray
@@ -22,6 +23,7 @@ _SUFFIXES = (".safetensors", ".npy", ".bin")
 _OTHER_FORMATS = (".npz", ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".hdf5", ".nc", ".zip", ".gz")
 
 
+@uncompiled
 def dump(x: Any, path: str | os.PathLike[str]) -> None:
     """Write an array or a tree to a file, bit for bit, in C order and in bounded memory.
 

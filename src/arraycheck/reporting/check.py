@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from ..adapters.compilers import tracing_caller
+from ..adapters.compilers import tracing_caller, uncompiled
 from ..core.stats import Stats
 from ..measuring import Opened, leaves_of, measure, open_leaves
 from . import pending, site
@@ -18,6 +18,7 @@ diversion: ContextVar[Callable[[Stats, Any, Options], None] | None]
 diversion = ContextVar("arraycheck.diversion", default=None)
 
 
+@uncompiled
 def check(
     x: Any,
     name: str | None = None,
@@ -54,9 +55,6 @@ def check(
     >>> ac.check([0.5, float("-inf")], "scores", allow="-inf").max
     0.5
     """
-    if compiler := tracing_caller():
-        keywords = {"op": op, "level": level, "allow": allow, "skip_unknown": skip_unknown}
-        return cast(Stats, compiler.outside(check, x, name, **keywords))
     if op is not None and not isinstance(op, str):
         msg = f"op must be a string, not {op!r}"
         raise TypeError(msg)
@@ -130,11 +128,17 @@ def probe(x: T, name: str | None = None, *, grad: bool = True, allow: Allow = ()
         raise TypeError(msg)
     if compiler := tracing_caller(exporting=True):
         return cast(T, compiler.probe(x, name, grad, allow))
+    return _probe(x, name, grad, allow)
+
+
+@uncompiled
+def _probe(x: T, name: str | None, grad: bool, allow: Allow) -> T:
     from .probing import probe_now
 
     return cast(T, probe_now(x, name, grad, allow, site.caller(None)))
 
 
+@uncompiled
 def step(to: int | None = None) -> int:
     """Advance the step counter, which starts at 0, and return it.
 
@@ -154,6 +158,7 @@ def step(to: int | None = None) -> int:
     return number
 
 
+@uncompiled
 def flush() -> None:
     """Wait for every outstanding check in compiled code, and for its writes.
 

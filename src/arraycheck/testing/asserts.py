@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..adapters import registry
+from ..adapters.compilers import uncompiled
 from ..core import display, trees
 from ..core.refusals import type_name
 from ..measuring import open_leaves
@@ -17,6 +18,7 @@ from .wording import describe, indented
 _MAX_LEAVES = 10
 
 
+@uncompiled
 def assert_finite(x: Any, *, allow: Allow = ()) -> None:
     """Assert that an array or tree holds no NaN or Inf.
 
@@ -58,6 +60,7 @@ def assert_finite(x: Any, *, allow: Allow = ()) -> None:
         raise ValueError(msg)
 
 
+@uncompiled
 def assert_close(
     actual: Any,
     expected: Any,

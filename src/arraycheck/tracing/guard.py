@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
+from ..adapters.compilers import refuse_compiling, tracing_caller
 from ..core.stats import Stats
 from ..reporting import console, evidence, pending, site
 from ..reporting.allow import Allow, offends
@@ -210,6 +211,8 @@ def guard(
 
     @session.wraps(fn)
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        if compiler := tracing_caller():
+            compiler.outside(refuse_compiling, "guard")
         return state.call(args, kwargs)
 
     guarded.replay = state.replay

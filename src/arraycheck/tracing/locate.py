@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec
 
+from ..adapters.compilers import refuse_compiling, tracing_caller
 from ..core.stats import Stats
 from ..measuring import open_leaves
 from ..reporting.allow import KINDS, Allow, count_of
@@ -54,6 +55,8 @@ def locate(fn: Callable[P, Any] | None = None, *, allow: Allow = ()) -> Any:
 
     @session.wraps(fn)
     def located(*args: Any, **kwargs: Any) -> Origin | None:
+        if compiler := tracing_caller():
+            compiler.outside(refuse_compiling, "locate")
         settings, reach = resolve(None, allow), Reach(fn, args, kwargs)
         tape = Tape(settings.max_tape_bytes, reach.leaves)
         try:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
+from ..adapters.compilers import refuse_compiling, tracing_caller
 from ..reporting import pending
 from ..reporting.allow import Allow
 from ..reporting.options import Level, following, is_off, resolve
@@ -63,6 +64,8 @@ class Watch:
 
         @session.wraps(fn)
         def watched(*args: Any, **kwargs: Any) -> Any:
+            if compiler := tracing_caller():
+                compiler.outside(refuse_compiling, "watch")
             if self._is_off():
                 return fn(*args, **kwargs)
             listener = self._listener()

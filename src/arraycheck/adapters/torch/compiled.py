@@ -4,7 +4,6 @@ The operator reads the options when it runs, so a change of them needs no recomp
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ...reporting.check import act
 from ...reporting.options import resolve
 from ...reporting.probing import probe_now
 from ...reporting.site import Site, current_step
+from .uncompiled import outside
 
 _DEFAULT = "default"  # for an `allow` that leaves it to the option
 
@@ -70,10 +70,3 @@ def probe(x: Any, name: str | None, grad: bool, allow: Allow) -> Any:
     if x is None or isinstance(x, (str, int, float)):
         return x
     return outside(probe_now, x, name, grad, allow, Site(None, "forward", None, None))
-
-
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-outside = torch.compiler.disable(_call, reason="arraycheck reads real values; probe() compiles")
