@@ -228,10 +228,10 @@ def test_a_factorization_that_is_handed_nan_is_not_blamed():
     expect(ac.locate(f)(np.array([-1.0, -2.0, -3.0])))
 
 
-def test_memory_that_was_never_written():
+def test_a_write_that_is_not_seen_gives_no_exact_origin():
     def f(x):
-        out = np.empty_like(x)
-        out.view(np.ndarray)[...] = np.nan  # what it might have held
+        out = np.zeros_like(x)
+        out.view(np.ndarray)[...] = np.nan
         out[0] = x[0]
         return out + 1
 
