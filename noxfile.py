@@ -89,12 +89,18 @@ def jax(session):
 
 @nox.session(name="jax-newest", python=_python313())
 def jax_newest(session):
-    """Test the newest JAX with Flax, Equinox and Optax. Most of exactness is left to `jax`."""
-    _install(session, "test", "jax", "flax")
+    """Test the newest JAX. Most of exactness is left to `jax`."""
+    _install(session, "test", "jax")
     _install_project(session)
     quick = "not test_exactness or (jit-x32 and not pattern) or complex_parts"
     selection = session.posargs or ["-k", quick]
-    session.run(*PYTEST, "--backends=jax,flax", *selection)
+    session.run(*PYTEST, "--backends=jax", *selection)
+
+
+@nox.session(python=_python313())
+def flax(session):
+    """Test models of Flax, Equinox and Optax, on a JAX that they work with."""
+    _test(session, "flax", "flax")
 
 
 @nox.session
