@@ -21,6 +21,9 @@ _LATER = {
     "load": ".files.api",
     "Record": ".logs.format",
     "read_log": ".logs.reader",
+    "Alert": ".monitoring.alerts",
+    "Monitor": ".monitoring.api",
+    "monitor": ".monitoring.api",
     "Origin": ".tracing.origin",
     "guard": ".tracing.guard.api",
     "locate": ".tracing.locate.api",
@@ -31,6 +34,8 @@ if _typing.TYPE_CHECKING:
     from .files.api import dump, load
     from .logs.format import Record
     from .logs.reader import read_log
+    from .monitoring.alerts import Alert
+    from .monitoring.api import Monitor, monitor
     from .scanning.fits import Fit, fits
     from .tracing.guard.api import guard
     from .tracing.locate.api import locate
@@ -59,8 +64,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adapter",
+    "Alert",
     "Comparison",
     "Fit",
+    "Monitor",
     "NonFiniteError",
     "Origin",
     "Record",
@@ -78,6 +85,7 @@ __all__ = [
     "has_nan",
     "load",
     "locate",
+    "monitor",
     "options",
     "probe",
     "read_log",

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
+
 from . import formatting
 from .partial import Partial, merge
 
@@ -169,6 +171,25 @@ class Stats:
         """The paths of a tree that were not read. `ok` says nothing about them."""
         return self._skipped
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain Python values, for a logger or a table.
+
+        Returns
+        -------
+        dict
+            Each field by its name. `leaves` is a dict of such dicts, and is empty for an array.
+
+        Examples
+        --------
+        >>> import arraycheck as ac
+        >>> fields = ac.stats([3.0, 4.0]).to_dict()
+        >>> fields["norm"], fields["shape"], fields["ok"]
+        (5.0, (2,), True)
+        """
+        fields = {name: _plain(getattr(self, name)) for name in STATS_FIELDS}
+        leaves = {path: leaf.to_dict() for path, leaf in self.leaves.items()}
+        return fields | {"leaves": leaves, "skipped": self.skipped}
+
     @property
     def _is_tree(self) -> bool:
         return self._leaves is not None
@@ -193,6 +214,13 @@ class Stats:
 
     def _repr_html_(self) -> str | None:
         return None if self._leaves is None else formatting.html_table(self)
+
+
+def _plain(value: Any) -> Any:
+    """Convert a field that is NumPy's: an extreme in `longdouble`, or the lanes under `vmap`."""
+    if isinstance(value, np.longdouble):
+        return float(value)
+    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
 
 
 def tree_stats(name: str | None, leaves: dict[str, Stats], skipped: tuple[str, ...]) -> Stats:

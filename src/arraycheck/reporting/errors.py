@@ -28,9 +28,14 @@ class NonFiniteError(FloatingPointError):
     ----------
     stats : Stats
         The statistics of the array or tree. The error keeps no other copy of the data. None if
-        the error was rebuilt from its message alone, as a PyTorch DataLoader does.
+        the error was rebuilt from its message alone, as a PyTorch DataLoader does, or if a
+        `monitor` learnt of the failure when the array was gone.
     origin : Origin or None
-        From `guard`, where the value was made. Otherwise None.
+        From `guard` or a `monitor`, where the value was made. Otherwise None.
+    step : int or None
+        From a `monitor`, the step that failed. Otherwise None.
+    rank : int or None
+        From a `monitor` in a job of several processes, the rank that failed first. Otherwise None.
 
     Examples
     --------
@@ -45,6 +50,8 @@ class NonFiniteError(FloatingPointError):
     __module__ = "arraycheck"
 
     origin: "Origin | None" = None
+    step: int | None = None
+    rank: int | None = None
 
     def __init__(self, message: str, stats: Stats | None = None) -> None:
         super().__init__(message)

@@ -194,7 +194,8 @@ def deliver(*, every_thread: bool = False, block: bool = True) -> None:
     if failures:
         first, note, _ = failures[0]
         later = len(failures) - 1
-        first.add_note(note)
+        if note:
+            first.add_note(note)
         if later:
             at_least = "At least " if len(failures) >= _MAX_HELD else ""
             first.add_note(f"{at_least}{later} more failed after it.")

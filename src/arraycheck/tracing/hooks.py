@@ -101,6 +101,8 @@ class Listener(abc.ABC):
     ignores_finite = False
     # Set in a forked child, which keeps the hooks but never gets to the end of the call.
     is_orphaned = False
+    # The models that modules are named by, if there is no traced function to find them from.
+    models: Sequence[Any] = ()
 
     def failed(self, op: str, error: Exception) -> None:
         """Handle an exception that was raised while an operation was being reported.

@@ -106,10 +106,10 @@ def seems_copy(a: Stats, b: Stats) -> bool:
     )
 
 
-def try_measure(x: object) -> Stats | None:
+def try_measure(x: object, name: str | None = None) -> Stats | None:
     """Return the statistics of an operand, or None if it has no values that can be read."""
     try:
-        s = measure(x, None, False)
+        s = measure(x, name, False)
     except (TypeError, ValueError):
         return None
     return None if s._is_traced_kind else s

@@ -95,15 +95,21 @@ def read_now(x: Any, wanted: int) -> tuple[Description, Partial] | None:
     return None if partial is None else (layout.description, partial)
 
 
+def start_kernel(batch: Batch, wanted: int) -> Reading | None:
+    """Begin to read a batch on its device's native kernel, or return None if there is none."""
+    first = batch.layouts[0]
+    if settings.kernel_choice() != "auto":
+        return None
+    if first.gpu is not None:
+        return cuda.start(first.gpu, batch.layouts, batch.addresses, current_stream(first.gpu))
+    if first.description.device == "cpu":
+        return cpu.read(batch.layouts, batch.addresses, wanted)
+    return None
+
+
 class _Tensors(Batch):
     def start(self, wanted: int, need: Need) -> Reading:
-        first, reading = self.layouts[0], None
-        if settings.kernel_choice() == "auto":
-            if first.gpu is not None:
-                stream = current_stream(first.gpu)
-                reading = cuda.start(first.gpu, self.layouts, self.addresses, stream)
-            elif first.description.device == "cpu":
-                reading = cpu.read(self.layouts, self.addresses, wanted)
+        reading = start_kernel(self, wanted)
         if reading is None:
             from . import operators
 

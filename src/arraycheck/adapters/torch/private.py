@@ -3,7 +3,7 @@
 import contextvars
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -102,6 +102,37 @@ def version_counter(x: Any) -> int:
 def largest_magnitudes(tensors: Sequence[Any]) -> Sequence[Any]:
     """Return each tensor's, or NaN, in a few launches for all of them."""
     return torch._foreach_norm(tensors, float("inf"))  # type: ignore[no-any-return]
+
+
+def norms(tensors: Sequence[Any], dtype: Any) -> Sequence[Any]:
+    """Return each tensor's L2 norm, computed in `dtype`, in a few launches for all of them."""
+    return torch._foreach_norm(tensors, 2, dtype=dtype)  # type: ignore[no-any-return]
+
+
+def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    """Copy each source into its target, in a few launches if all have one dtype and device."""
+    torch._foreach_copy_(targets, sources)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """From a gradient hook, have a function called when the pass ends, before any queued later."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_uneven_inputs(wrapper: Any) -> bool:
+    """Whether DDP has been put under `Join`, so that some ranks may stop stepping early."""
+    return bool(wrapper._join_config.enable)
+
+
+def takes_found_inf(optimizer: Any) -> bool:
+    """Whether a loss scaler calls this optimizer even after an overflow, and tells it so."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def has_compiled_forward(module: Any) -> bool:
+    """Whether calling a module enters `torch.compile` at once."""
+    forward = vars(module).get("forward")
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
 
 
 def callers_context() -> contextvars.Context | None:

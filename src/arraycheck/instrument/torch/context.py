@@ -79,7 +79,7 @@ class _ThreadState(threading.local):
 class ScopeTracker:
     """Keeps track of the module and the autograd node that are running, on each thread."""
 
-    def __init__(self, on_node_end: Callable[[object], None]) -> None:
+    def __init__(self, on_node_end: Callable[[object], None], models: Sequence[Any] = ()) -> None:
         self.is_stopped, self._on_node_end = False, on_node_end
         self._thread = _ThreadState()
         self._paths: ByOwner[str] = ByOwner()
@@ -87,7 +87,7 @@ class ScopeTracker:
         self._numbers = NodeNumbers(_Forward.compacted)
         self._caller = threading.get_ident()
         self._callers_last: tuple[str, _Forward] | None = None  # until it is tagged
-        self._has_named_models = False
+        self._models, self._has_named_models = models, False
 
     def start(self, undo: Undo) -> None:
         """Track the modules that are called, until `undo` is run."""
@@ -232,7 +232,7 @@ class ScopeTracker:
         paths would start at the first module that the method calls.
         """
         self._has_named_models = True
-        for model in reversed(models_of_running_call()):
+        for model in reversed(self._models or models_of_running_call()):
             for path, module in model.named_modules():
                 self._paths.put(module, path)
 

@@ -41,7 +41,7 @@ def keep_local(objects: list[Any], undo: Undo) -> str | None:
         # Run in reverse: remove our `forward`, then put back the instance's own if it had one.
         undo.add(attributes.update, {k: v for k, v in attributes.items() if k == "forward"})
         undo.add(attributes.pop, "forward", None)
-        attributes["forward"] = _local_forward(wrapper)
+        attributes["forward"] = local_forward(wrapper)
 
     def refuse(module: torch.nn.Module, args: object) -> None:
         if threading.get_ident() != thread:
@@ -62,7 +62,7 @@ def keep_local(objects: list[Any], undo: Undo) -> str | None:
     return "DDP's all-reduce" if wrappers else None
 
 
-def _local_forward(wrapper: DistributedDataParallel) -> Callable[..., Any]:
+def local_forward(wrapper: DistributedDataParallel) -> Callable[..., Any]:
     """Return a `forward` that moves the inputs to DDP's device and calls the wrapped module."""
 
     def to_device(x: object) -> Any:

@@ -338,7 +338,7 @@ class TorchHooks(Hooks):
 
     def listen(self, listener: Listener, undo: Undo) -> None:
         stance.force_eager(undo)
-        context = ScopeTracker(listener.note_derivative_end)
+        context = ScopeTracker(listener.note_derivative_end, listener.models)
         context.start(undo)
         mode = _Mode(listener, context)
         undo.add(private.remove_mode, mode)

@@ -28,7 +28,7 @@ def listen(before: Callable[[Any], None], after: Callable[[Any], None], undo: Un
     outer: list[int] = []  # the id of the optimizer whose step is running
 
     def enter(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        if not (outer and _is_inside_step()):  # a step that raised has left its entry behind
+        if not (outer and is_inside_step()):  # a step that raised has left its entry behind
             outer[:] = [id(optimizer)]
             before(optimizer)
 
@@ -41,11 +41,15 @@ def listen(before: Callable[[Any], None], after: Callable[[Any], None], undo: Un
     undo.register(register_optimizer_step_post_hook, lambda *args: outside(leave, *args))
 
 
-def _is_inside_step() -> bool:
-    """Whether an optimizer's `step` is on the stack. That of a hook's own optimizer is not."""
+def is_inside_step(which: object = None) -> bool:
+    """Whether the `step` of an optimizer, or of any, is on the stack.
+
+    In a hook, the step that the hook is called for is not.
+    """
     return any(
         frame.f_code.co_name == "step"
         and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
+        and (which is None or frame.f_locals["self"] is which)
         for frame, _ in traceback.walk_stack(None)
     )
 
@@ -81,7 +85,7 @@ def outside_compiled_calls(action: Callable[[], None]) -> bool:
 
 def weights_of(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
     """Return this rank's part of each weight, with a name."""
-    return [(name, _local(x)) for name, x in _named(optimizer)]
+    return [(name, local_part(x)) for name, x in _named(optimizer)]
 
 
 def gradients_of(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
@@ -89,7 +93,9 @@ def gradients_of(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tens
     if hasattr(optimizer, "found_inf"):  # `GradScaler` sets it on a fused optimizer
         return []
     named = _named(optimizer)
-    return [(f"the gradient of {name}", _local(x.grad)) for name, x in named if x.grad is not None]
+    return [
+        (f"the gradient of {name}", local_part(x.grad)) for name, x in named if x.grad is not None
+    ]
 
 
 def _named(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
@@ -101,5 +107,6 @@ def _named(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
     return named
 
 
-def _local(x: torch.Tensor) -> torch.Tensor:
+def local_part(x: Any) -> Any:
+    """Return this rank's shard of a DTensor, and anything else as it is."""
     return private.local_shard(x) if distributed.is_dtensor(type(x)) else x

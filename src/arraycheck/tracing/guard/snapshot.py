@@ -47,7 +47,7 @@ class Snapshot:
             leaves = [*leaves, *(leaf for leaf in own if id(leaf.value) not in known)]
             add_holders(call_state, state.holders)
         self.arrays: list[tuple[Hooks, Leaf]] = []
-        self.generators = {"python": _GLOBAL}
+        self.generators = {"python": PYTHON_RANDOM}
         for library in all_hooks():
             self.generators |= library.generators()
         owners: dict[type, Hooks | None] = {}
@@ -185,7 +185,7 @@ def generator_of(x: object) -> RandomSource | None:
     return next(filter(None, (hooks.generator(x) for hooks in all_hooks())), None)
 
 
-_GLOBAL = RandomSource(
+PYTHON_RANDOM = RandomSource(
     random.getstate,
     lambda s: random.setstate((s[0], tuple(s[1]), s[2])),
     random.random.__self__,  # type: ignore[attr-defined]

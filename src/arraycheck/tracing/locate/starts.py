@@ -61,6 +61,10 @@ class Searches:
         )
         return next((x for x in found if not (_is_mask(x[1]) or self._is_missing(x[1]))), None)
 
+    def of_lead(self, lead: Lead, destination: str) -> Found:
+        """Return the origin of one value, even if it is there on purpose."""
+        return next(self._each([(lead, destination)]))
+
     def of_exception(self, error: BaseException) -> Found | None:
         """Return the origin of a NaN or Inf that had reached the call that raised, if one had."""
         with self._tape.searched():

@@ -30,7 +30,7 @@ def with_repro(origin: Origin, finding: Finding, settings: Options) -> Origin:
     Call it once nothing more can make the origin inexact, and while the tape's operands are intact.
     It never raises, since that would hide the numerical error.
     """
-    directory, hop = settings.dump_dir, _blamed(origin, finding)
+    directory, hop = settings.dump_dir, blamed_hop(origin, finding)
     if directory is None or hop is None or not origin.exact or origin.repro is not None:
         return origin
     call = hop.node.call
@@ -50,7 +50,7 @@ def with_repro(origin: Origin, finding: Finding, settings: Options) -> Origin:
     return dataclasses.replace(origin, repro=path)
 
 
-def _blamed(origin: Origin, finding: Finding) -> Hop | None:
+def blamed_hop(origin: Origin, finding: Finding) -> Hop | None:
     """Return the hop of the origin's operation, at which the origin's trail starts."""
     for hop in [*finding.hops[: len(origin.trail)][-1:], *finding.hops[-1:]]:
         if (hop.node.call.op, hop.element) == (origin.op, origin.index):

@@ -1,0 +1,177 @@
+"""What a monitor knows of the model: names, its last calls, and a sample of its activations.
+
+There is one lasting hook, on the model itself. At a sampled step it adds a hook to each module, and
+takes those off again as the model returns. Under `torch.compile` the hooks do nothing, so the
+compiled graph is the same as without them.
+"""
+
+import collections
+import functools
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...adapters.torch import private
+from ...adapters.torch.backward_threads import tracker
+from ...adapters.torch.batches import find_memory, is_jit_tracing
+from ...adapters.torch.unobserved import unobserved
+from ...core.undo import Undo
+from ...instrument.operands import flatten
+from ...instrument.torch.distributed import is_dtensor
+from ..summaries import Summaries
+from .backward_calls import is_capturing
+from .snapshots import ModelCall
+from .summaries import Collector
+
+_MAX_CALLS = 64  # that are kept
+# What torch.compile, activation checkpointing and the first FSDP add to a module's path.
+_WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.|$)")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class _Hook:
+    """A hook that a copy or a pickle of the model does not take along, nor keep the monitor by."""
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = weakref.WeakMethod(method)
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and (method := self._method()) is not None:
+            method(module, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # `None.__init__` takes any arguments and does nothing, and unpickles without arraycheck.
+        return getattr, (None, "__init__")
+
+
+class Model:
+    """The monitored model.
+
+    `on_call` is given the arguments of each call that records gradients. It returns the micro-batch
+    that the call belongs to, or None to have it ignored.
+    """
+
+    def __init__(
+        self, root: nn.Module, on_call: Callable[[Any, Any], int | None], undo: Undo
+    ) -> None:
+        self.root, self._on_call = root, on_call
+        self.calls: collections.deque[ModelCall] = collections.deque(maxlen=_MAX_CALLS)
+        self.is_sampling = self.wants_exact = False
+        self.activations: dict[str, Summaries] = {}  # by the path of the entry that was called
+        self.ddp = next((x for x in root.modules() if isinstance(x, _PARALLEL[0])), None)
+        self._running = Undo()  # removes the hooks of the call that is running
+        self._is_running = False
+        self._entries = {id(module): path for path, module in _entries(root, "")}
+        for _, module in _entries(root, ""):
+            undo.register(module.register_forward_pre_hook, _Hook(self._enter), with_kwargs=True)
+        undo.add(self._running.run)
+
+    def clean(self, path: str) -> str:
+        """Return a path in the model as it would be with no wrapper around any module."""
+        kept, module = [], self.root
+        for key in path.split("."):
+            if not (isinstance(module, _PARALLEL) and key == "module"):
+                kept.append(key)
+            module = getattr(module, key, None)
+        return _WRAPPERS.sub("", ".".join(kept)).lstrip(".")
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """Return the parameters by their clean paths."""
+        return {self.clean(path): x for path, x in self.root.named_parameters()}
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        is_training = torch.is_grad_enabled() and not tracker.is_bw
+        if self._is_running or not is_training or id(module) not in self._entries:
+            return
+        if is_jit_tracing() or is_capturing() or (number := self._on_call(args, kwargs)) is None:
+            return
+        self._is_running = True
+        undo, path = self._running, self._entries[id(module)]
+        undo.add(setattr, self, "_is_running", False)
+        undo.register(module.register_forward_hook, _eager(self._leave), always_call=True)
+        self.calls.append(ModelCall(module, args, kwargs, number))
+        if self.is_sampling and path not in self.activations:
+            self._sample(module, path, undo)
+
+    def _leave(self, *_: object) -> None:
+        self._running.run()
+
+    def forget_calls(self) -> None:
+        """Forget the calls so far, and end one that Ctrl-C cut short."""
+        self._running.run()
+        self.calls.clear()
+
+    def keep_calls_of(self, micro_batch: int) -> None:
+        """Forget all calls but those of one micro-batch, which becomes the first."""
+        kept = [call for call in self.calls if call.micro_batch == micro_batch]
+        self.calls.clear()
+        for call in kept:
+            call.micro_batch = 0
+            self.calls.append(call)
+
+    def _sample(self, entry: nn.Module, entry_path: str, undo: Undo) -> None:
+        """Read each module's output in the call that is about to run."""
+        collector, thread = Collector(exact=self.wants_exact), threading.get_ident()
+        seen: set[str] = set()
+        last: list[Callable[[], Any]] = [lambda: None]
+
+        @unobserved
+        def note(path: str, module: nn.Module, args: Any, output: Any) -> None:
+            x = _first_tensor(output)
+            # A container returns its last child's output, and the child is the better name.
+            if x is None or x is last[0]() or path in seen or threading.get_ident() != thread:
+                return
+            seen.add(path)
+            last[0] = weakref.ref(x)
+            local = private.local_shard(x) if is_dtensor(type(x)) else x
+            if local.is_floating_point() and find_memory(local) is not None:
+                collector.add(path, local.detach())
+
+        undo.add(lambda: self.activations.update({entry_path: collector.finish()}))
+        for path, module in _uncompiled_modules(entry, entry_path):
+            hook = functools.partial(note, self.clean(path) or type(module).__name__)
+            undo.register(module.register_forward_hook, _eager(hook), prepend=True)
+
+
+def _eager(hook: Callable[..., None]) -> Callable[..., None]:
+    """Make a hook do nothing in code that is being compiled."""
+
+    def eager(module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            hook(module, args, output)
+
+    return eager
+
+
+def _first_tensor(output: Any) -> torch.Tensor | None:
+    values = list(output.values()) if isinstance(output, dict) else output
+    return next((x for x in flatten(values) if isinstance(x, torch.Tensor) and x.ndim), None)
+
+
+def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if not isinstance(child, torch.jit.ScriptModule):  # those take no hooks
+            yield f"{path}.{name}".lstrip("."), child
+
+
+def _entries(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the modules that a training step calls: the model, or the parts of a container."""
+    is_container = type(module).forward is nn.Module.forward and "forward" not in vars(module)
+    if not (is_container or isinstance(module, torch.jit.ScriptModule)):
+        yield path, module
+    if is_container or hasattr(module, "training_step"):  # Lightning's may not call its `forward`
+        for child_path, child in _children(module, path):
+            yield from _entries(child, child_path)
+
+
+def _uncompiled_modules(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yield a module and those below it, down to any that is compiled."""
+    yield path, module
+    if not private.has_compiled_forward(module):
+        for child_path, child in _children(module, path):
+            yield from _uncompiled_modules(child, child_path)

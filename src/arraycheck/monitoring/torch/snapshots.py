@@ -1,0 +1,207 @@
+"""What is kept in every step, so that one that fails can be taken back and run again.
+
+Nobody knows beforehand which step will fail, so all of this is cheap: references, and copies only
+of what is small.
+"""
+
+import collections
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...adapters import libraries
+from ...adapters.torch import private
+from ...adapters.torch.batches import PLAIN, find_memory
+from ...adapters.torch.unobserved import device_types, unobserved
+from ...core.trees import MAX_DEPTH
+from ...instrument.operands import map_leaves
+from ...instrument.torch.distributed import local_forward
+from ...instrument.torch.hooks import HOOKS
+from ...tracing import values
+from ...tracing.guard.snapshot import PYTHON_RANDOM
+from ..observing import leaves_by_path
+
+_MAX_BUFFER_BYTES = 32 << 20
+_IMMUTABLE = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class RandomState:
+    """The state of the global generators of Python, NumPy and PyTorch."""
+
+    def __init__(self) -> None:
+        numpy = libraries.load("numpy", "hooks").HOOKS
+        sources = [PYTHON_RANDOM, *numpy.generators().values(), *HOOKS.generators().values()]
+        self._saved = [(source, unobserved(source.save)()) for source in sources]
+
+    @unobserved
+    def restore(self) -> None:
+        """Put it back."""
+        for source, state in self._saved:
+            source.restore(state)
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[int | None]:
+    return [private.version(x) for x in tensors]
+
+
+class MicroBatch:
+    """A batch as it was handed to the loop. `rerun`, if given, runs its part of the step."""
+
+    def __init__(self, batch: object, rerun: Callable[[Any], object] | None) -> None:
+        self.rerun, self.random = rerun, RandomState()
+        self._tensors: list[torch.Tensor] = []
+        self._batch = _copy_containers(batch, self._tensors)
+        self._versions = _versions(self._tensors)
+
+    def fresh(self) -> object:
+        """Return the batch, in containers that the loop may change."""
+        return _copy_containers(self._batch, [])
+
+    def leaves(self) -> dict[str, Any]:
+        """Return what it holds, by path."""
+        try:
+            return leaves_by_path(self._batch, "batch")
+        except (TypeError, ValueError):
+            return {}
+
+    def has_changed(self) -> bool:
+        """Whether the loop has written to one of its tensors."""
+        return self._versions != _versions(self._tensors)
+
+
+def _copy_containers(x: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
+    """Copy a batch's dicts and lists, since loops pop the labels. List its tensors."""
+
+    def below(child: Any) -> Any:
+        return _copy_containers(child, tensors, depth + 1)
+
+    if isinstance(x, torch.Tensor):
+        tensors.append(x)
+    elif depth < MAX_DEPTH and type(x) in (list, tuple):
+        is_flat = len(x) > 100 and isinstance(x[0], _IMMUTABLE)  # such as token ids
+        return type(x)(x if is_flat else map(below, x))
+    elif depth < MAX_DEPTH and isinstance(x, (dict, collections.UserDict)):
+        clone = copy.copy(x)
+        for key, child in x.items():
+            if (copied := below(child)) is not child:
+                clone[key] = copied
+        return clone
+    return x
+
+
+class ModelCall:
+    """A call of the model, which can be made again if it took only tensors and constants."""
+
+    @unobserved
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any, micro_batch: int) -> None:
+        self.module, self.micro_batch, self.random = module, micro_batch, RandomState()
+        self._tensors: list[torch.Tensor] = []
+        self._is_plain = True
+        self.args, self.kwargs = map_leaves((args, kwargs), self._keep)
+        self._versions = _versions(self._tensors)
+        self._autocast = {
+            kind: torch.get_autocast_dtype(kind)
+            for kind in device_types()
+            if torch.is_autocast_enabled(kind)
+        }
+
+    def _keep(self, x: object) -> object:
+        if isinstance(x, torch.Tensor) and private.unwrapped(x) is x:
+            self._tensors.append(x.detach())
+            return self._tensors[-1]
+        if not isinstance(x, _IMMUTABLE):  # such as a cache, which a second call would add to
+            self._is_plain = False
+            return None
+        return x
+
+    def arguments(self) -> dict[object, object]:
+        """Return its arguments, by position or by keyword."""
+        return {**dict(enumerate(self.args)), **self.kwargs}
+
+    def can_repeat(self) -> bool:
+        """Whether its arguments are all at hand as they were."""
+        return self._is_plain and self._versions == _versions(self._tensors)
+
+    def repeat(self) -> Any:
+        """Call it again, with no gradients."""
+        module = self.module
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            call = local_forward(module)  # the wrapper itself would expect a backward pass
+        else:
+            call = module
+        self.random.restore()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            return call(*self.args, **self.kwargs)
+
+
+class Buffers:
+    """A copy of the model's buffers from before the step.
+
+    A forward pass updates running statistics, so a NaN is in those before any update can be
+    dropped. The smallest are copied, as many as fit a limit.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._places: list[tuple[nn.Module, str]] = []
+        self._keys: list[tuple[Any, ...]] = []
+        self._copies: list[torch.Tensor] = []
+        self._groups: list[list[int]] = []
+        self._is_certain = False
+        self.choose()
+
+    @unobserved
+    def choose(self) -> None:
+        """Look for the buffers again."""
+        found = [(module, name, x) for module, name, x in self._all() if type(x) in PLAIN]
+        found = [place for place in found if place[2].dtype != torch.bool and find_memory(place[2])]
+        room, places = _MAX_BUFFER_BYTES, []
+        for module, name, x in sorted(found, key=lambda place: place[2].nbytes):
+            room -= x.nbytes
+            if room >= 0:
+                places.append((module, name))
+        if places != self._places:
+            self._places, self._keys = places, []
+
+    def _all(self) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+        for module in self._root.modules():
+            for name, x in module.named_buffers(recurse=False):
+                yield module, name, x
+
+    def _current(self) -> list[Any]:
+        return [getattr(module, name, None) for module, name in self._places]
+
+    @unobserved
+    def save(self, *, is_certain: bool) -> None:
+        """Copy them. It is not certain to be a step's start if more code may run before that."""
+        tensors, self._is_certain = self._current(), is_certain
+        if not all(type(x) in PLAIN for x in tensors):
+            self.choose()
+            tensors = self._current()
+        keys = [_key(x) for x in tensors]
+        with torch.no_grad(), torch.inference_mode(False):
+            if keys != self._keys:
+                self._keys, self._copies = keys, list(map(torch.empty_like, tensors))
+                kinds = dict.fromkeys(key[:2] for key in keys)
+                self._groups = [[i for i, key in enumerate(keys) if key[:2] == k] for k in kinds]
+            for group in self._groups if keys else ():
+                private.copy_each([self._copies[i] for i in group], [tensors[i] for i in group])
+
+    @unobserved
+    def restore(self) -> None:
+        """Put them back. A copy that may be out of date replaces only a NaN or an Inf."""
+        for x, key, earlier in zip(self._current(), self._keys, self._copies, strict=False):
+            has_changed = type(x) in PLAIN and _key(x) == key and not torch.equal(x, earlier)
+            if has_changed and (self._is_certain or not values.surely_finite(x)):
+                HOOKS.overwrite(x, earlier)
+
+
+def _key(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.dtype, x.device, x.shape
