@@ -170,7 +170,7 @@ def test_weights_that_the_last_update_spoilt(torch, monitor):
             model(x).sum().backward()
             optimizer.step()
 
-    assert "the weight weight already held NaN before this step" in str(failure(train))
+    assert "the parameter weight already held NaN" in str(failure(train))
 
 
 @pytest.mark.parametrize("layout", ["sequence first", "flattened", "transposed"])
@@ -252,3 +252,68 @@ def test_a_failure_that_was_never_raised_fails_the_process():
     )
     assert done.returncode == 1
     assert "step 0: the loss is Inf" in done.stderr
+
+
+def test_a_state_that_the_loop_carries_is_not_blamed_for_what_the_failure_left_in_it(
+    torch, monitor
+):
+    class Cell(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(2))
+
+        def forward(self, x, state):
+            logs = x.log()  # ORIGIN
+            return state + logs * self.weight
+
+    cell, state = Cell(), torch.zeros(3, 2)
+    optimizer = torch.optim.SGD(cell.parameters())
+    watching = monitor(cell, optimizer, on_failure="skip")
+    for x in watching.steps([torch.ones(3, 2), torch.tensor([[1.0, 1], [1, 1], [-1, 1]])]):
+        state = cell(x, state.detach().flip(0))
+        state.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    expect(watching.alerts[0].origin)
+    assert watching.alerts[0].rows == (2,)
+
+
+def test_losses_that_are_summed_before_one_backward_pass(kit, monitor):
+    model, optimizer = kit.make()
+    watching, losses = monitor(model, optimizer, on_failure="skip"), []
+    for batch in watching.steps(kit.batches(4, [(2, [5], kit.FORWARD)])):
+        losses.append(kit.loss_of(model, batch))
+        if len(losses) == 2:
+            (losses.pop() + losses.pop()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert watching.alerts[0].origin.lineno == kit.GATE_LINE
+
+
+def test_an_update_after_the_loop_has_ended_is_raised_at_once(kit, monitor):
+    model, optimizer = kit.make()
+    watching = monitor(model, optimizer)
+    for batch in watching.steps(kit.batches(3, [(1, [5], kit.FORWARD)])):
+        kit.loss_of(model, batch).backward()
+    failure(optimizer.step)
+    kit.assert_gate(watching.alerts[0], 0, "forward", [5], micro_batch=1)
+
+
+def test_two_loaders_are_never_given_each_other_s_batches(kit, monitor):
+    model, optimizer = kit.make()
+    watching = monitor(model, optimizer, on_failure="skip")
+    loaders = watching.steps("abc"), watching.steps(kit.batches(3, [(1, [5], kit.FORWARD)]))
+    letters = ""
+    for letter, batch in zip(*loaders, strict=True):
+        kit.train(model, optimizer, [batch])
+        letters += letter
+    assert (letters, watching.skipped) == ("abc", 1)
+
+
+def test_batches_past_the_limit_are_let_go(torch, kit, monitor):
+    job, loader = kit.make(), kit.batches(3, [(0, [1], kit.BACKWARD)])
+    watching, large = monitor(*job), torch.zeros(1).expand(1 << 26)
+    pairs = watching.steps([(batch, large) for batch in loader])
+    error = failure(kit.train, *job, (batch for batch, _ in pairs), accumulate=3)
+    assert "too large to keep" in str(error)
+    assert "passed" not in str(error)

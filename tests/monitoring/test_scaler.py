@@ -1,5 +1,8 @@
 """A monitor beside `GradScaler`."""
 
+import copy
+import pickle
+
 import pytest
 
 import arraycheck as ac
@@ -96,3 +99,12 @@ def test_but_if_it_skips_for_ever_there_is_a_warning(torch, kit, monitor, fused)
     monitor(*job)
     with pytest.warns(RuntimeWarning, match="pass scaler="):
         kit.train(*job, kit.batches(25, [(n, [0], kit.BACKWARD) for n in range(25)]), scaler=scaler)
+
+
+def test_a_copy_of_the_scaler_is_its_own(torch, kit, monitor):
+    job, scaler = kit.make(), torch.amp.GradScaler("cpu")
+    watching = monitor(*job, scaler=scaler)
+    for other in (copy.deepcopy(scaler), pickle.loads(pickle.dumps(scaler))):
+        kit.train(*kit.make(), kit.batches(1, [(0, [0], kit.BACKWARD)]), scaler=other)
+        assert other.get_scale() == 2.0**15
+    assert (scaler.get_scale(), watching.step) == (2.0**16, 0)

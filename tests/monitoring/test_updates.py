@@ -1,4 +1,4 @@
-"""A PyTorch loop under a monitor: what reaches the weights, and what stays as it would have been."""
+"""A PyTorch loop under a monitor: what reaches the weights, and what is left as it was."""
 
 import copy
 import gc
@@ -349,3 +349,15 @@ def test_wrong_arguments(torch, kit):
     ]:
         with pytest.raises(TypeError, match=words):
             ac.monitor(**arguments)
+
+
+def test_observe_with_a_model_alone_does_not_keep_it_from_finding_the_optimizer(kit, monitor):
+    model, optimizer = kit.make()
+    watching = monitor(model, on_failure="skip")
+    for batch in kit.batches(4, [(2, [0], kit.BACKWARD)]):
+        loss = kit.loss_of(model, batch)
+        watching.observe(loss=loss)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert ([alert.step for alert in watching.alerts], watching.step) == ([2], 4)

@@ -22,6 +22,7 @@ MODULES = {
     "cross": ["array_api_strict", "jax", "torch", "scipy.special", "array_api_extra"],
     "downstream": """sklearn numba pandas xarray diffrax numpyro optimistix peft diffusers
         torchmetrics IPython""".split(),
+    "trainers": ["transformers", "accelerate", "lightning", "tensorboard"],
     "jax:thorough": ["jax"],
     "zarr": ["zarr", "tensorstore"],
     "browser": ["playwright.sync_api"],

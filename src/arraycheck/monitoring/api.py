@@ -219,7 +219,7 @@ class Monitor:
             msg = f"rerun must be a function of the batch, not a {type(rerun).__name__}"
             raise TypeError(msg)
         if self._training is not None:
-            self._training.track(batch, rerun)
+            self._training.track(batch, None, rerun)
         elif not self._is_off:
             msg = "track needs a monitor of a PyTorch model; elsewhere, guard finds the line"
             raise TypeError(msg)
@@ -301,12 +301,8 @@ class Monitor:
 
     def _close(self, *, is_alone: bool) -> None:
         training, self._training, self._is_closed = self._training, None, True
-        try:
-            if training is not None:
-                training.finish(is_alone=is_alone)
-        finally:
-            if training is not None:
-                training.detach()
+        if training is not None:
+            training.close(is_alone=is_alone)
         self.flush()
 
     def state_dict(self) -> dict[str, Any]:

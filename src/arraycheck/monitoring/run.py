@@ -59,6 +59,10 @@ class Run:
         """Whether the current step gets the costlier figures."""
         return self.step % self.every == 0
 
+    def wants_records(self) -> bool:
+        """Whether the current step's arrays get log lines, which need their full statistics."""
+        return self.is_sampled() and resolve(None).output_dir is not None
+
     def record(self, step: int, figures: Figures, *, failed: bool) -> None:
         """Apply the rules to a step's figures, and log them."""
         options = resolve(None)

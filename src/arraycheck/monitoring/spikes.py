@@ -42,10 +42,10 @@ class Spike(NamedTuple):
 class _Series:
     """The last values of one series, both in order of time and sorted."""
 
-    def __init__(self, values: Iterable[float] = (), high: int = 0) -> None:
+    def __init__(self, values: Iterable[float] = (), high: Iterable[float] = ()) -> None:
         self.recent = collections.deque(values)
         self._sorted = sorted(self.recent)
-        self.high = high  # how many of the last values in a row were above the threshold
+        self.high = list(high)  # the last values, as far back as all were above the threshold
 
     def median(self) -> float:
         return self._sorted[len(self._sorted) // 2]
@@ -53,15 +53,19 @@ class _Series:
     def add(self, value: float, threshold: _Threshold) -> bool:
         """Add a value, and return whether it is above the threshold."""
         is_high = len(self.recent) >= _ARMED_AT and self._is_high(value, threshold)
-        self.high = self.high + 1 if is_high else 0
-        if len(self.recent) == _WINDOW:
-            del self._sorted[bisect.bisect_left(self._sorted, self.recent.popleft())]
-        self.recent.append(value)
-        bisect.insort(self._sorted, value)
-        if self.high == _NEW_LEVEL_AFTER:
+        self.high = [*self.high, value] if is_high else []
+        if len(self.high) == _NEW_LEVEL_AFTER:
             # A window that held both levels would have a spread that hides every spike.
-            self.recent = collections.deque(list(self.recent)[-_NEW_LEVEL_AFTER:])
-            self._sorted, self.high = sorted(self.recent), 0
+            self.recent, self._sorted, self.high = (
+                collections.deque(self.high),
+                sorted(self.high),
+                [],
+            )
+        elif len(self.high) <= 1:  # so would one that held the whole of a long spike
+            if len(self.recent) == _WINDOW:
+                del self._sorted[bisect.bisect_left(self._sorted, self.recent.popleft())]
+            self.recent.append(value)
+            bisect.insort(self._sorted, value)
         return is_high
 
     def _is_high(self, value: float, threshold: _Threshold) -> bool:
@@ -102,7 +106,7 @@ class Spikes:
 
     def state(self) -> dict[str, Any]:
         """Return what `restore` takes, in types that JSON has."""
-        series = {name: [list(one.recent), one.high] for name, one in self._series.items()}
+        series = {name: [list(one.recent), list(one.high)] for name, one in self._series.items()}
         return {"series": series, "calm": self._calm}
 
     @classmethod
@@ -110,6 +114,6 @@ class Spikes:
         """Return the rule as it was."""
         rule = cls()
         for name, (values, high) in state["series"].items():
-            rule._series[name] = _Series(map(float, values[-_WINDOW:]), int(high))
+            rule._series[name] = _Series(map(float, values[-_WINDOW:]), map(float, high))
         rule._calm = int(state["calm"])
         return rule

@@ -6,43 +6,37 @@ collective of DDP or FSDP. So each choice here is made from what all ranks have 
 """
 
 import copy
+import dataclasses
 import gc
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ...core.undo import Undo, undoing
-from ...tracing.hooks import describe_fault
+from ...core.undo import Undo
 from ..alerts import Failure
 from ..observing import leaves_by_path, save_batch
 from . import ranks
-from .model import Model
+from .recorder import Recorder
 from .replay import Located, Replay, Stage
-from .snapshots import Buffers, MicroBatch, ModelCall, RandomState
-from .suspects import Suspect
+from .snapshots import MicroBatch, RandomState
+from .suspects import Suspect, first_suspect
 from .updates import parameters_of, unwrapped
+from .verdicts import Verdict
 
 T = TypeVar("T")
 
-_USE_STEPS = "take the batches from monitor.steps(loader)"
+_CARRIED = "if the loop carries it from step to step, the first run may have left it so"
+_IN_THE_LOSS = (
+    "The model's outputs were finite when it was called again, so the loss function is the "
+    "likeliest cause, or else faulty hardware or a race."
+)
 _PASSED = (
     "The step passed when it was run again, with the same batch and random state. That points to "
     "faulty hardware or a race, unless it depends on something that cannot be rewound: a counter "
     "or a generator of your own, or torch.compile, which is off in the second run."
 )
-
-
-class Job(NamedTuple):
-    """What a step runs on."""
-
-    model: Model | None
-    buffers: Buffers | None
-    weights: Mapping[str, torch.Tensor]
-    optimizers: Sequence[torch.optim.Optimizer]
-    scaler: Any
-    world: int
 
 
 class _Account(NamedTuple):
@@ -54,122 +48,145 @@ class _Account(NamedTuple):
 
 
 class Diagnosis:
-    """One failed update. Making it takes a collective."""
+    """One failed update. Making it takes a collective. `loaders` can give their batches again."""
 
     def __init__(
-        self, job: Job, own: Suspect | None, batches: list[MicroBatch], passes: int
+        self, step: int, verdict: Verdict, recorder: Recorder, scaler: Any, loaders: list[object]
     ) -> None:
-        self._job, self.batches = job, batches
-        self._calls: list[ModelCall] = list(job.model.calls) if job.model else []
+        self._verdict, self._scaler = verdict, scaler
+        self._model, self._buffers = recorder.model, recorder.buffers
+        self._optimizers = recorder.optimizers.all
+        self._weights = {} if self._model is None else self._model.parameters()
+        self._weights |= recorder.optimizers.weights()
+        self.batches = recorder.batches.all()
+        self._calls = [] if self._model is None else self._model.calls.all()
+        self._lost_batches = recorder.batches.count > len(self.batches)
         self.replay: Replay | None = None  # while one is running
-        self._last_run: Replay | None = None
-        self._notes: list[str] = []
-        self._ran_step = False
-        calls = len(self._calls) if all(call.can_repeat() for call in self._calls) else 0
-        accounts = self._gather(_Account(own, len(batches), calls))
+        self._undo = Undo()  # ends it
+        self._located: Located | None = None
+        self._ran_step = self._ran_model = False
+        self._doubts: list[str] = []
+
+        can_give = all(x.rerun or any(x.source is one for one in loaders) for x in self.batches)
+        can_call = all(call.can_repeat() for call in self._calls)
+        own = first_suspect(step, recorder.work, verdict, self._weights)
+        counts = len(self.batches) * can_give, len(self._calls) * can_call
+        accounts = self._gather(_Account(own, *counts))
         suspects = {rank: one.suspect for rank, one in enumerate(accounts) if one.suspect}
         self._rank = min(suspects, key=lambda rank: suspects[rank][:3])
         self._first = first = suspects[self._rank]
+        self._peers = sum(one[:3] == first[:3] for one in suspects.values()) - 1
         self.failure = first.failure
-        self.failure.micro_batches = len(batches) or passes
-        self._peers = [r for r, one in suspects.items() if one[:3] == first[:3] and r != self._rank]
-        is_old = first.micro_batch < 0  # it was in the weights, so this step has no line to show
-        self.can_replay = not is_old and {one.batches for one in accounts} == {len(batches)} - {0}
-        self._can_call = not is_old and {one.calls for one in accounts} == {calls} - {0}
+        self.failure.micro_batches = recorder.batches.count or recorder.work.count
+        is_new = first.micro_batch >= 0  # or it was in the weights, and this step has no line
+        self.can_replay = is_new and {one.batches for one in accounts} == {counts[0]} - {0}
+        self._can_call = is_new and {one.calls for one in accounts} == {counts[1]} - {0}
 
     def _gather(self, own: T) -> list[T]:
-        return ranks.gather_objects(own) if self._job.world > 1 else [own]
+        return ranks.gather_objects(own) if self._verdict.world > 1 else [own]
 
-    def replayed(self, scale: float | None, *, is_loss_finite: bool) -> Iterator[MicroBatch]:
+    def replayed(self) -> Generator[MicroBatch, None, None]:
         """Yield each micro-batch for its second run, and then take back what that has changed."""
-        job, undo = self._job, Undo()
+        undo, scale = self._undo, self._verdict.scale
         try:
-            self._rewind(undo)
-            _preserve_schedules(job.optimizers, undo)
-            if job.scaler is not None and scale is not None:
-                state = job.scaler.state_dict()
-                undo.add(job.scaler.load_state_dict, state)
-                job.scaler.load_state_dict(state | {"scale": scale})
-            _clear_gradients(job.optimizers, undo)
-            replay = self._start(undo)
-            replay.follows_gradients = scale is None or is_loss_finite
+            _preserve_schedules(self._optimizers, undo)
+            if scale is not None:
+                state = self._scaler.state_dict()
+                undo.add(self._scaler.load_state_dict, state)
+                self._scaler.load_state_dict(state | {"scale": scale})
+            _clear_gradients(self._optimizers, undo)
             if any(batch.has_changed() for batch in self.batches):
-                self._notes.append("The loop had written to the batch before the second run.")
+                self._doubts.append("The loop had written to the batch before the second run.")
+            replay = self._start()
+            # Beside a loss that failed, a scaler's own overflows would be a false lead.
+            replay.follows_gradients = scale is None or self._verdict.is_loss_finite
             for number, batch in enumerate(self.batches):
+                if self.replay is None:  # the monitor has been closed
+                    return
                 replay.begin(number, batch.leaves())
                 batch.random.restore()
                 yield batch
-            self._ran_step = True
+            self._ran_step = replay.has_run
         finally:
             undo.run()
 
     def note_error(self, error: Exception) -> None:
         """Note that a second run has raised."""
-        self._notes.append(f"The second run raised {error!r}.")
+        self._doubts.append(f"The second run raised {error!r}.")
 
     def call_model(self) -> None:
         """Run the model's calls again, which shows the origin of a loss that failed in it."""
         if not self._can_call or self._first.stage is not Stage.FORWARD:
             return
-
-        def call(undo: Undo) -> None:
-            self._rewind(undo)
-            if self._job.model is not None:
-                undo.add(_reshard, self._job.model.root)
-            replay = self._start(undo)
-            for one in self._calls:
-                replay.begin(one.micro_batch, {})
-                replay.note_arguments(one.args, one.kwargs)
-                outputs = one.repeat()
-                replay.has_run = True
-                replay.examine(leaves_by_path([outputs], "output"), Stage.FORWARD, masks_too=False)
-
+        assert self._model is not None
         try:
-            undoing(call)
+            self._undo.add(_reshard, self._model.root)
+            replay = self._start()
+            for call in self._calls:
+                replay.begin(call.micro_batch, {})
+                replay.note_arguments(call.args, call.kwargs)
+                outputs = leaves_by_path(call.repeat(), "output")
+                replay.examine(outputs, Stage.FORWARD, masks_too=False)
+            self._ran_model = True
         except Exception as error:
             self.note_error(error)
+        finally:
+            self._undo.run()
 
-    def _rewind(self, undo: Undo) -> None:
+    def _start(self) -> Replay:
+        undo = self._undo
         undo.add(RandomState().restore)
-        if self._job.buffers is not None:
-            self._job.buffers.restore()
-            undo.add(self._job.buffers.restore)
-
-    def _start(self, undo: Undo) -> Replay:
-        undo.add(setattr, self, "replay", None)
-        self.replay = self._last_run = Replay(self._job.model, self._job.weights, undo)
+        if self._buffers is not None:
+            self._buffers.restore()
+            undo.add(self._buffers.restore)
+        undo.add(self._end)
+        self.replay = Replay(self._model, self._weights, undo)
         return self.replay
 
-    def conclude(self, *, is_alone: bool = False) -> Failure:
+    def _end(self) -> None:
+        replay, self.replay = self.replay, None
+        if replay is not None:
+            self._located = replay.located
+            if fault := replay.fault():
+                self._doubts.append(f"The line is not known: {fault}.")
+
+    def conclude(self, *, is_alone: bool) -> Failure:
         """Put together what is known. If `is_alone`, the other ranks may not be listening."""
-        run, failure = self._last_run, self.failure
-        if run is not None and run.fault():
-            self._notes.append(f"The line is not known: {run.fault()}.")
-        own = None if run is None else run.located, self._notes
-        everyone = dict(enumerate([own] if is_alone else self._gather(own)))
-        me = 0 if self._job.world == 1 else int(torch.distributed.get_rank())
-        everyone = {me: own} if is_alone else everyone
-        found = {rank: located for rank, (located, _) in everyone.items() if located is not None}
-        if is_alone and self._rank != me:
-            found = {}  # this rank has at most seen the NaN arrive
-        rank = min(
-            found, key=lambda r: (found[r].when, not found[r].origin.exact), default=self._rank
-        )
-        doubts = list(dict.fromkeys(note for _, notes in everyone.values() for note in notes))
-        if found:
-            self._add(found[rank], rank)
+        self._undo.run()
+        me = int(torch.distributed.get_rank()) if self._verdict.world > 1 else 0
+        rank, located, doubts = self._pool(me if is_alone else None)
+        if located is not None and located.is_from_outside and not self._ran_model:
+            # A loop that carries a state, such as an RNN's, now has the one that the failure left.
+            # The model's own arguments were kept from before that.
+            earlier, self._located = (rank, located), None
+            if not is_alone:
+                self.call_model()
+                rank, located, doubts = self._pool(None)
+            if located is None:
+                rank, located = earlier[0], _doubted(earlier[1], _CARRIED)
+        if located is None:
+            self.failure.notes += self._unexplained(is_sure=not (doubts or is_alone))
         else:
-            failure.notes += self._unexplained(is_sure=not (doubts or is_alone))
+            self._add(_doubted(located, "see the notes above") if doubts else located, rank)
         saved = self._save() if rank == me else []
-        saved = saved if is_alone else self._gather(saved)[rank]
-        failure.notes += doubts + saved
-        return failure
+        self.failure.notes += doubts + (saved if is_alone else self._gather(saved)[rank])
+        return self.failure
+
+    def _pool(self, alone: int | None) -> tuple[int, Located | None, list[str]]:
+        """Return the rank that failed first, what it found, and every rank's doubts."""
+        if alone is not None:  # any other rank has at most seen the NaN arrive
+            return self._rank, self._located if alone == self._rank else None, self._doubts
+        everyone = self._gather((self._located, self._doubts))
+        found = {rank: located for rank, (located, _) in enumerate(everyone) if located is not None}
+        order = {rank: (one.when, not one.origin.exact) for rank, one in found.items()}
+        rank = min(order, key=order.__getitem__, default=self._rank)
+        return rank, found.get(rank), list(dict.fromkeys(x for _, own in everyone for x in own))
 
     def _add(self, located: Located, rank: int) -> None:
         failure, origin = self.failure, located.origin
         failure.origin, failure.rows = origin, located.rows
         failure.micro_batch, failure.batch_size = located.when[0], located.batch_size
-        failure.rank = failure.rank if self._job.world == 1 else rank
+        failure.rank = failure.rank if self._verdict.world == 1 else rank
         if origin.phase == "input":
             failure.name = origin.name
         else:
@@ -177,36 +194,33 @@ class Diagnosis:
 
     def _unexplained(self, *, is_sure: bool) -> list[str]:
         """Say why there is no origin."""
-        notes, has_run = [], self._last_run is not None and self._last_run.has_run
-        if self._job.world > 1 and self._first.is_shared:
-            notes.append("It was first seen after a reduction, so any rank may have made it.")
-        elif self._peers and self._first.micro_batch >= 0:
-            notes.append(f"{len(self._peers):,} more of the ranks failed at the same point.")
-        if self._first.micro_batch < 0 or not is_sure:
+        first, notes = self._first, list[str]()
+        if first.micro_batch < 0:
             return notes
-        if self._ran_step and has_run and self._first.stage is not Stage.LATER:
+        if self._verdict.world > 1 and first.is_shared:
+            notes.append("It was first seen after a reduction, so any rank may have made it.")
+        elif self._peers:
+            notes.append(f"{self._peers:,} more of the ranks failed at the same point.")
+        if is_sure and self._ran_step and first.stage is not Stage.LATER:
             notes.append(_PASSED)
-        elif has_run and not self._ran_step:
-            notes.append(
-                "The model's outputs were finite when it was called again, so the loss function "
-                "is the likeliest cause."
-            )
-        if not self.batches:
-            notes.append(f"For the line, {_USE_STEPS}.")
+        elif is_sure and self._ran_model:
+            notes.append(_IN_THE_LOSS)
+        if self._lost_batches:
+            notes.append("The step's batches were too many or too large to keep for a second run.")
+        elif not self.batches:
+            notes.append("For the line, take the batches from monitor.steps(loader).")
         return notes
 
     def _save(self) -> list[str]:
-        at, step = self.failure.micro_batch, self.failure.step
-        if self.batches:
-            chosen = self.batches[at : at + 1] if at is not None else self.batches
-            batches = [batch.fresh() for batch in chosen]
-        else:
-            calls = [call for call in self._calls if at in (None, call.micro_batch)]
-            batches = [call.arguments() for call in calls]
-        try:
-            return save_batch(batches[0] if len(batches) == 1 else batches or None, step)
-        except Exception as error:
-            return [f"The batch is not saved: {describe_fault(error)}."]
+        at = self.failure.micro_batch
+        batches = [batch.fresh() for n, batch in enumerate(self.batches) if at in (None, n)]
+        batches = batches or [x.arguments() for x in self._calls if at in (None, x.micro_batch)]
+        return save_batch(batches[0] if len(batches) == 1 else batches or None, self.failure.step)
+
+
+def _doubted(located: Located, caveat: str) -> Located:
+    reason = f"{located.origin.reason}; {caveat}"
+    return located._replace(origin=dataclasses.replace(located.origin, reason=reason, exact=False))
 
 
 def _clear_gradients(optimizers: Sequence[torch.optim.Optimizer], undo: Undo) -> None:

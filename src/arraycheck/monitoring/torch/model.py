@@ -5,7 +5,6 @@ takes those off again as the model returns. Under `torch.compile` the hooks do n
 compiled graph is the same as without them.
 """
 
-import collections
 import functools
 import re
 import threading
@@ -25,10 +24,9 @@ from ...instrument.operands import flatten
 from ...instrument.torch.distributed import is_dtensor
 from ..summaries import Summaries
 from .backward_calls import is_capturing
-from .snapshots import ModelCall
+from .snapshots import Kept, ModelCall
 from .summaries import Collector
 
-_MAX_CALLS = 64  # that are kept
 # What torch.compile, activation checkpointing and the first FSDP add to a module's path.
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.|$)")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -60,7 +58,7 @@ class Model:
         self, root: nn.Module, on_call: Callable[[Any, Any], int | None], undo: Undo
     ) -> None:
         self.root, self._on_call = root, on_call
-        self.calls: collections.deque[ModelCall] = collections.deque(maxlen=_MAX_CALLS)
+        self.calls: Kept[ModelCall] = Kept()
         self.is_sampling = self.wants_exact = False
         self.activations: dict[str, Summaries] = {}  # by the path of the entry that was called
         self.ddp = next((x for x in root.modules() if isinstance(x, _PARALLEL[0])), None)
@@ -84,6 +82,11 @@ class Model:
         """Return the parameters by their clean paths."""
         return {self.clean(path): x for path, x in self.root.named_parameters()}
 
+    def path_of(self, parameter: torch.Tensor) -> str | None:
+        """Return the clean path of one parameter."""
+        paths = (path for path, x in self.root.named_parameters() if x is parameter)
+        return next(map(self.clean, paths), None)
+
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         is_training = torch.is_grad_enabled() and not tracker.is_bw
         if self._is_running or not is_training or id(module) not in self._entries:
@@ -94,7 +97,7 @@ class Model:
         undo, path = self._running, self._entries[id(module)]
         undo.add(setattr, self, "_is_running", False)
         undo.register(module.register_forward_hook, _eager(self._leave), always_call=True)
-        self.calls.append(ModelCall(module, args, kwargs, number))
+        self.calls.add(ModelCall(module, args, kwargs, number))
         if self.is_sampling and path not in self.activations:
             self._sample(module, path, undo)
 
@@ -108,11 +111,9 @@ class Model:
 
     def keep_calls_of(self, micro_batch: int) -> None:
         """Forget all calls but those of one micro-batch, which becomes the first."""
-        kept = [call for call in self.calls if call.micro_batch == micro_batch]
-        self.calls.clear()
-        for call in kept:
+        self.calls.keep([call for call in self.calls.items if call.micro_batch == micro_batch])
+        for call in self.calls.items:
             call.micro_batch = 0
-            self.calls.append(call)
 
     def _sample(self, entry: nn.Module, entry_path: str, undo: Undo) -> None:
         """Read each module's output in the call that is about to run."""

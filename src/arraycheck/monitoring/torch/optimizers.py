@@ -33,8 +33,9 @@ class Optimizers:
         return {id(x) for one in self.all for x in parameters_of(one)}
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
-        """Return the name of one of their parameters."""
-        return next((name for name, x in self.weights().items() if x is parameter), None)
+        """Return the name of one of their parameters, or of one that the model has now."""
+        name = next((name for name, x in self.weights().items() if x is parameter), None)
+        return name or (None if self._model is None else self._model.path_of(parameter))
 
     def _parameters(self, number: int) -> list[torch.Tensor]:
         if self.all:

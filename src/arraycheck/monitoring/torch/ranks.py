@@ -82,6 +82,7 @@ class OwnGradients:
     def __init__(self, name_of: Callable[[torch.Tensor], str | None], undo: Undo) -> None:
         self._name_of, self._undo = name_of, undo
         self._hooked: ByOwner[bool] = ByOwner()
+        self._names: ByOwner[str] = ByOwner()
         self._collector: Collector | None = None
         self._in_place: set[int] = set()
 
@@ -94,7 +95,7 @@ class OwnGradients:
         for x in leaves:
             if isinstance(x, torch.nn.Parameter) and x.requires_grad and not self._hooked.get(x):
                 self._hooked.put(x, True)
-                hook = functools.partial(outside, _weakly(self._note), self._name_of(x) or "")
+                hook = functools.partial(outside, _weakly(self._note))
                 self._undo.register(x.register_post_accumulate_grad_hook, hook)
 
     def start(self, maybe_in_place: list[torch.Tensor]) -> None:
@@ -107,12 +108,16 @@ class OwnGradients:
         collector, self._collector = self._collector, None
         return Summaries() if collector is None else collector.finish()
 
-    def _note(self, name: str, parameter: torch.Tensor) -> None:
+    def _note(self, parameter: torch.Tensor) -> None:
         if (collector := self._collector) is None or parameter.grad is None:
             return
         if collector.is_empty():
             private.at_end_of_backward(collector.launch)
-        collector.add(name or f"#{id(parameter)}", parameter.grad)
+        if (name := self._names.get(parameter)) is None:
+            # Only now is a parameter that FSDP has gathered in its place in the model.
+            name = self._name_of(parameter) or f"#{id(parameter)}"
+            self._names.put(parameter, name)
+        collector.add(name, parameter.grad)
         if id(parameter) in self._in_place:
             collector.launch()
 

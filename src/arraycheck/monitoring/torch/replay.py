@@ -50,6 +50,7 @@ class Located(NamedTuple):
     origin: Origin
     rows: tuple[int, ...] | None
     batch_size: int
+    is_from_outside: bool  # its trail leads to something that is neither the batch nor the model's
 
 
 class _RowTape(Tape):
@@ -87,6 +88,12 @@ class _RowTape(Tape):
         return {"nan": self.rows.having(x, wide.isnan()), "inf": self.rows.having(x, wide.isinf())}
 
 
+def _tensors_in(tree: object, name: str) -> list[tuple[str, torch.Tensor]]:
+    if isinstance(tree, (list, tuple)):
+        return [pair for i, x in enumerate(tree) for pair in _tensors_in(x, f"{name}.{i}")]
+    return [(name, tree)] if isinstance(tree, torch.Tensor) else []
+
+
 def _counts(s: Stats) -> tuple[int, int]:
     return s.num_nan, s.num_inf
 
@@ -102,17 +109,17 @@ class Replay:
         self._tape = tape = _RowTape(self._options.max_tape_bytes)
         self._input_rows: dict[str | None, dict[str, tuple[int, ...] | None]] = {}
         self._names = {id(x): name for name, x in weights.items()}
+        self._arguments: set[str] = set()
         self._first_gradient: tuple[Lead, str] | None = None
         self._micro_batch = 0
         self.located: Located | None = None
-        self.has_run = False  # a backward pass, or a call of the model
+        self.has_run = False  # a backward pass
         self.follows_gradients = True
         undo.add(tape.close)
         state = dict(weights)
         if model is not None:
             tape.models = [model.root]
-            named = [*model.root.named_parameters(), *model.root.named_buffers()]
-            state = {model.clean(path): x for path, x in named} | state
+            state |= {model.clean(path): x for path, x in model.root.named_buffers()}
         self._note_inputs({name: local_part(x) for name, x in state.items()})
         # Casts that the first run has cached would hide an overflow in them from the tape.
         torch.clear_autocast_cache()
@@ -133,7 +140,9 @@ class Replay:
     def note_arguments(self, args: Any, kwargs: dict[str, Any]) -> None:
         """Note the model's arguments, which may not have come from the batch."""
         given = [(f"argument {i}", x) for i, x in enumerate(args)] + list(kwargs.items())
-        self._note_batch({name: x for name, x in given if isinstance(x, torch.Tensor)})
+        leaves = {path: x for name, tree in given for path, x in _tensors_in(tree, name)}
+        self._arguments.update(leaves)
+        self._note_batch(leaves)
 
     def _note_batch(self, leaves: Mapping[str, Any]) -> None:
         tape = self._tape
@@ -171,6 +180,11 @@ class Replay:
                 self._search(*self._first_gradient, Stage.BACKWARD)
 
         return after
+
+    def before_update(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Look at the gradients as the optimizer would get them."""
+        if self.follows_gradients:
+            self.examine({f"the gradient of {k}": x.grad for k, x in weights.items()}, Stage.LATER)
 
     def _note_gradient(self, name: str, gradient: torch.Tensor) -> None:
         if self._first_gradient is None and (lead := self._lead(gradient)) is not None:
@@ -224,7 +238,10 @@ class Replay:
             if origin.op and origin.name and self._model is not None:
                 origin = dataclasses.replace(origin, name=self._model.clean(origin.name) or None)
             origin = with_repro(origin, finding, self._options)
-            return Located((self._micro_batch, stage), origin, rows, tape.rows.size)
+            is_known = getattr(finding.end, "name", None) not in (None, *self._arguments)
+            is_outside = origin.phase == "input" or not origin.exact
+            when = self._micro_batch, stage
+            return Located(when, origin, rows, tape.rows.size, is_outside and not is_known)
 
         try:
             self.located = session.with_settings_restored(search)

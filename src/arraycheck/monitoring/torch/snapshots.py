@@ -7,8 +7,8 @@ of what is small.
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -25,6 +25,9 @@ from ...tracing import values
 from ...tracing.guard.snapshot import PYTHON_RANDOM
 from ..observing import leaves_by_path
 
+T = TypeVar("T", "MicroBatch", "ModelCall")
+
+_MAX_KEPT, _MAX_KEPT_BYTES = 1024, 256 << 20
 _MAX_BUFFER_BYTES = 32 << 20
 _IMMUTABLE = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -48,14 +51,50 @@ def _versions(tensors: list[torch.Tensor]) -> list[int | None]:
     return [private.version(x) for x in tensors]
 
 
-class MicroBatch:
-    """A batch as it was handed to the loop. `rerun`, if given, runs its part of the step."""
+def _nbytes(tensors: list[torch.Tensor]) -> int:
+    return sum(x.numel() * x.element_size() for x in tensors)
 
-    def __init__(self, batch: object, rerun: Callable[[Any], object] | None) -> None:
-        self.rerun, self.random = rerun, RandomState()
+
+class Kept(Generic[T]):
+    """The batches or the calls of one update. Past a limit none are kept, since all are needed."""
+
+    def __init__(self) -> None:
+        self.items: list[T] = []
+        self.count = self._bytes = 0
+
+    def add(self, item: T) -> None:
+        """Add one. The newest is not counted towards the limit, since the loop holds it anyway."""
+        if self.count >= _MAX_KEPT or self._bytes > _MAX_KEPT_BYTES:
+            self.items.clear()
+        self.items.append(item)
+        self.count += 1
+        self._bytes += item.nbytes
+
+    def all(self) -> list[T]:
+        """Return them, or nothing if some have been let go."""
+        return list(self.items) if len(self.items) == self.count else []
+
+    def keep(self, items: Sequence[T]) -> None:
+        """Start again with these."""
+        self.items, self.count, self._bytes = [], 0, 0
+        for item in items:
+            self.add(item)
+
+    def clear(self) -> None:
+        """Start again."""
+        self.keep(())
+
+
+class MicroBatch:
+    """A batch as the loop got it: from the loader `source`, or with a function to `rerun` it."""
+
+    def __init__(
+        self, batch: object, source: object, rerun: Callable[[Any], object] | None
+    ) -> None:
+        self.source, self.rerun, self.random = source, rerun, RandomState()
         self._tensors: list[torch.Tensor] = []
         self._batch = _copy_containers(batch, self._tensors)
-        self._versions = _versions(self._tensors)
+        self._versions, self.nbytes = _versions(self._tensors), _nbytes(self._tensors)
 
     def fresh(self) -> object:
         """Return the batch, in containers that the loop may change."""
@@ -102,7 +141,7 @@ class ModelCall:
         self._tensors: list[torch.Tensor] = []
         self._is_plain = True
         self.args, self.kwargs = map_leaves((args, kwargs), self._keep)
-        self._versions = _versions(self._tensors)
+        self._versions, self.nbytes = _versions(self._tensors), _nbytes(self._tensors)
         self._autocast = {
             kind: torch.get_autocast_dtype(kind)
             for kind in device_types()

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from ...core import formatting
 from ...reporting import steps
 from ...tracing import values
 from ..alerts import Failure
@@ -13,7 +12,6 @@ from ..observing import describe
 from ..summaries import Summary
 from .backward_calls import leaves_below
 from .replay import Stage
-from .summaries import summarize
 from .verdicts import Verdict, Work
 
 
@@ -49,9 +47,11 @@ def first_suspect(
             found.failure.stats = one.stats
         return found
 
-    for name, summary in summarize(weights).bad().items():
-        if summary.bad == "NaN" or not verdict.is_loss_finite:  # an Inf alone may be a mask
-            what = f"the weight {name} already held {summary.bad} before this step"
+    for name, x in weights.items():
+        s = values.try_measure(x)
+        # A -Inf may be a mask.
+        if s is not None and (s.num_nan or s.num_posinf):
+            what = f"the parameter {name} already held {'NaN' if s.num_nan else 'Inf'} at the start"
             found = suspect(what, name, weights[name], None, Stage.FORWARD)
             found.failure.notes.append("So the last update made it, or it was loaded that way.")
             return found._replace(micro_batch=-1)
@@ -77,7 +77,7 @@ def first_suspect(
         if reads_gradients and (bad := one.own.bad()):
             if (named := [name for name in bad if name in weights]) and named[0] == next(iter(bad)):
                 return of_gradients(named, bad[named[0]], one.micro_batch, is_shared=False)
-            # FSDP's gathered parameters have no names, so it goes by the shards.
+            # It is not the optimizer's, or FSDP has gathered it and no model gives its name.
             what = describe("a gradient", next(iter(bad.values())))
             failure = shared.failure if shared else Failure(step, rank, what, None)
             failure.micro_batch = one.micro_batch
@@ -97,11 +97,3 @@ def _in_backward_order(
     if all(id(weights[name]) in places for name in names):
         return sorted(names, key=lambda name: places[id(weights[name])])
     return sorted(names, key={name: -i for i, name in enumerate(weights)}.__getitem__)
-
-
-def describe_overflows(count: int, scale: float) -> str:
-    """Say why a scaler's overflow is taken for a failure."""
-    return (
-        f"No loss scale cures it: the gradients have overflowed {count} times, and the scale has "
-        f"fallen to {formatting.number(scale)}."
-    )

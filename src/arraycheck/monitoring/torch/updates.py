@@ -8,7 +8,7 @@ gradients until the step returns. To a scheduler and to a loss scaler, the step 
 import copy
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -135,21 +135,30 @@ def around_scaled_steps(
     scaler: Any, block: Callable[[Any], AbstractContextManager[None]], undo: Undo
 ) -> None:
     """Run each `scaler.step` in a block that is given the optimizer. A scaler has no hooks."""
-    attributes, original = vars(scaler), scaler.step
-    is_on = [True]
+    attributes, step = vars(scaler), _ScaledStep(scaler, block)
 
-    @functools.wraps(original)
-    def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        with block(unwrapped(optimizer)) if is_on else nullcontext():
-            return original(optimizer, *args, **kwargs)
-
-    step = torch.compiler.disable(step, recursive=False)
-
-    def remove(had_own: bool) -> None:
-        is_on.clear()
+    def remove(earlier: dict[str, Any]) -> None:
+        step.block = lambda _: nullcontext()
         if attributes.get("step") is step:  # or something else has wrapped ours since
             del attributes["step"]
-            attributes.update({"step": original} if had_own else {})
+            attributes.update(earlier)
 
-    undo.add(remove, "step" in attributes)
+    undo.add(remove, {key: x for key, x in attributes.items() if key == "step"})
     attributes["step"] = step
+
+
+class _ScaledStep:
+    def __init__(self, scaler: Any, block: Callable[[Any], AbstractContextManager[None]]) -> None:
+        self._scaler, self._step, self.block = scaler, scaler.step, block
+
+    def __call__(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            outside(lambda: stack.enter_context(self.block(unwrapped(optimizer))))
+            return self._step(optimizer, *args, **kwargs)
+
+    # The compiler leaves this frame alone, and may still compile the optimizer.
+    __call__ = torch.compiler.disable(__call__, recursive=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave a copy or a pickle of the scaler with the method of its class."""
+        return functools.partial, (type(self._scaler).step, self._scaler)

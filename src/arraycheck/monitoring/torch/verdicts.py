@@ -66,6 +66,13 @@ class Work:
         """Return each optimizer's gradients as the backward passes left them, if they were read."""
         return {number: read for one in self.passes for number, read in one.gradients.items()}
 
+    def differs(self, final: dict[int, Gradients]) -> bool:
+        """Whether the gradients are seen to have changed since the last backward pass."""
+        return any(
+            not math.isclose(read.summaries.norm(), final[n].summaries.norm(), rel_tol=1e-4)
+            for n, read in self.passes[-1].gradients.items()
+        )
+
 
 class Outcome(enum.Enum):
     """What becomes of an update."""
@@ -85,6 +92,8 @@ class Verdict:
     norms: dict[int, float]  # by optimizer, before clipping
     scale: float | None
     final: dict[int, Gradients]  # as the optimizers would get them
+    world: int  # the ranks that have agreed on it
+    is_incurable: bool = False  # it failed as an overflow that no loss scale cures
 
 
 def decide(
@@ -135,7 +144,7 @@ def decide(
         n: math.nan if bad_earlier or bad_final else math.sqrt(squares[n]) / divisor for n in chosen
     }
     mean = loss / world / divisor if values else None
-    return Verdict(outcome, mean, not bad_loss, norms, factor, final)
+    return Verdict(outcome, mean, not bad_loss, norms, factor, final, world)
 
 
 def _value(loss: Summary) -> float:
