@@ -63,9 +63,9 @@ def test_the_summary(tmp_path):
     ("text", "status", "says"),
     [
         (f"{line()}\n", 0, r"\A\Z"),
-        (f"{line()}\n{line()[:70]}", 0, "warning: .*line 2: skipped a damaged line"),
-        (f"{line()}\n{line(paddle=True)}", 0, "warning: .*line 2: .*cut short"),
-        (f"{line()}\n12:00 [PRECIS", 0, "warning: .*line 2: .*cut short"),
+        (f"{line()}\n{line()[:70]}", 2, "warning: .*line 2: skipped a damaged line"),
+        (f"{line()}\n{line(paddle=True)}", 2, "warning: .*line 2: .*cut short"),
+        (f"{line()}\n12:00 [PRECIS", 2, "warning: .*line 2: .*cut short"),
         (f"{line()}\n{line(nan=1)[:70]}", 2, "warning: .*line 2"),
         (
             f"{line()}\n[ARRAYCHECK] log full (x): dropped_lines=9, dropped_findings=1\n",

@@ -46,12 +46,37 @@ def test_paddles_own_logs():
         lambda text: "".join(
             f"loss 0.3\n[rank0]: 12:00:01 \x1b[31m{line}\x1b[0m \n" for line in text.splitlines()
         ).encode(),
+        lambda text: text.replace("\n", "").encode(),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: b"epoch 1\n" + text.replace("\n", "\r\n").encode("utf-16"),
     ],
-    ids=["crlf", "bom", "utf-16", "gzip", "no last newline", "latin-1", "console"],
+    ids=[
+        *("crlf", "bom", "utf-16", "gzip", "no last newline", "latin-1", "console"),
+        *("on one line", "utf-16 with no mark", "utf-16 appended"),
+    ],
 )
 def test_a_log_reads_the_same_however_it_was_saved(tmp_path, encode):
     (tmp_path / "log").write_bytes(encode(LOG))
     assert ac.read_log(tmp_path / "log") == ac.read_log(DATA / "format1")
+
+
+@pytest.mark.parametrize(
+    "after", [" loss 0.3", "Epoch 2, step=99, max=5", '\\n","stream":"stdout"}', " |", "\t[INFO] x"]
+)
+@pytest.mark.parametrize("source", ["format1", "paddle"])
+def test_a_line_with_text_after_it_is_read(tmp_path, source, after):
+    text = (DATA / source / "worker_cpu").read_text()
+    (tmp_path / "log").write_text(text.replace("\n", f"{after}\n"))
+    assert repr(ac.read_log(tmp_path / "log")) == repr(ac.read_log(DATA / source))
+
+
+def test_digits_after_a_line_never_change_a_value(tmp_path):
+    (tmp_path / "log").write_text(LOG.replace("\n", "2031-05-04 12:00 saved\n"))
+    assert ac.read_log(tmp_path / "log") == ac.read_log(DATA / "format1")
+    first = (DATA / "paddle" / "worker_cpu").read_text().splitlines()[0]
+    (tmp_path / "log").write_text(f"{first}2031-05-04 12:00 saved\n")
+    with pytest.warns(RuntimeWarning, match="its mean is"):
+        assert ac.read_log(tmp_path / "log") == []
 
 
 @pytest.mark.parametrize("source", ["format1", "paddle"])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from arraycheck.cli.main import main
+from arraycheck.logs.alerts import LoggedAlert, write_alert
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -52,6 +53,10 @@ def line(op="mul", peak=1.0, *, name="", dtype="fp32", size=100, zeros=0, nan=0,
         return text
     fields = {"norm": f"{peak * size**0.5 / 4:e}", "step": 0, "phase": "forward", **more}
     return ", ".join([text, *(f"{key}={value}" for key, value in fields.items()), "format=1"])
+
+
+def alert(kind, step, name="fc", message="it went wrong", rank=None):
+    return write_alert(LoggedAlert(kind, step, name, rank, message))
 
 
 def write_log(directory, lines, file="worker_cpu"):

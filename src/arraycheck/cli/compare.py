@@ -5,9 +5,10 @@ import argparse
 import numpy as np
 
 from ..comparing.api import build_comparison
+from ..comparing.logs.runs import RunTable
 from ..comparing.messages import comparison_lines
 from ..files.formats import raw
-from . import exports
+from . import exports, json_logs
 from .terminal import COULD_NOT_CHECK, FINDINGS, SOUND, coloured, print_lines, print_problem
 
 
@@ -21,11 +22,14 @@ def run(options: argparse.Namespace) -> int:
     table = comparison._table
     status = SOUND if comparison.ok else FINDINGS
     # A finding in a log stands even if other parts of the log could not be compared.
-    if table.failures and (table.by_element or comparison.first is None):
+    has_finding = comparison.first is not None or table.has_failure_alert
+    if table.failures and (table.by_element or not has_finding):
         status = COULD_NOT_CHECK
 
     everything = np.arange(len(comparison.rows))
-    if options.json:
+    if options.json and isinstance(table, RunTable):
+        print_lines(json_logs.of_comparison(table))
+    elif options.json:
         batches = exports.batches(everything, table.columns)
         print_lines(line for columns in batches for line in exports.json_lines(columns))
     else:

@@ -122,6 +122,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for sub in (scan, compare):
         sub.add_argument("--dtype", help="the element type of raw files and of untyped arrays")
+    for sub in (scan, compare, report):
         sub.add_argument("--json", action="store_true", help="print a line of JSON for each row")
     for sub in (compare, report):
         sub.add_argument("--html", type=_path, metavar="FILE", help="write a self-contained page")

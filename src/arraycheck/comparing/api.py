@@ -18,6 +18,7 @@ from ..adapters.compilers import uncompiled
 from ..core.blocks import HostArray
 from ..core.dtypes import DType
 from ..core.stats import Stats
+from ..logs.alerts import LoggedAlert
 from ..logs.format import NON_FINITE, TAG, Record
 
 UNDERFLOW, DRIFT, SHAPE = "underflow", "drift", "shape"
@@ -61,6 +62,13 @@ class Table(abc.ABC):
     both_inf: int  # how many rows agree and have Inf on both sides, as an attention mask does
     notes: list[str]  # what was skipped, without affecting the verdict
     failures: list[str]  # what ought to have been compared, and could not be
+    alerts: Sequence[tuple[str, LoggedAlert]] = ()  # those of a monitor, each with "a" or "b"
+    has_two_precisions: bool  # whether the sides differ in their floating-point types
+
+    @property
+    def has_failure_alert(self) -> bool:
+        """Whether a monitor saw a NaN or Inf in either run."""
+        return any(alert.is_finding for _, alert in self.alerts)
 
     @abc.abstractmethod
     def rows(self, positions: HostArray) -> list[Row]:
@@ -151,10 +159,14 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        """Whether the runs agree, share no NaN and, unless they are logs, lack no tensor."""
+        """Whether all could be compared, no difference was found, and the runs share no NaN.
+
+        Trees and checkpoints must also lack no tensor, and logs have no ``"non-finite"`` alert.
+        """
         table = self._table
         lacking = table.by_element and len(self.unpaired)
-        return not (table.codes.any() or table.both_nan.any() or lacking or table.failures)
+        faults = table.codes.any() or table.both_nan.any() or table.has_failure_alert
+        return not (faults or lacking or table.failures)
 
     def __bool__(self) -> bool:
         msg = "a Comparison is neither true nor false: use .ok, or .first"
@@ -174,7 +186,8 @@ def compare(a: Any, b: Any, *, loss_scale: float = 1.0, rtol: float | None = Non
     ----------
     a, b : path or tree
         Two logs (files or directories, arraycheck's or PaddlePaddle's), whose records are paired
-        and compared. Or two checkpoints or trees, which are compared element by element.
+        and compared by their statistics. Or two checkpoints or trees, which are compared element
+        by element.
     loss_scale : float
         How many times larger the gradients of `b` are meant to be than those of `a`.
     rtol : float, optional

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.blocks import HostArray
-from ..core.dtypes import DTYPES, limits
+from ..core.dtypes import DTYPES, DType, limits
 from ..core.formatting import count, number
 
 # The fractions of the nonzero values that must become zero for an underflow: the first if they are
@@ -34,6 +34,24 @@ def is_mask(a: HostArray, b: HostArray) -> HostArray:
 
     masks: HostArray = at_a_limit(a) & at_a_limit(b) & (np.sign(a) == np.sign(b))
     return masks
+
+
+def underflow_limit(dtype: DType) -> float:
+    """Return the largest magnitude that an underflow in this type can turn into zero.
+
+    A larger value that became zero was lost in another way, such as a cancellation or a division
+    by Inf. The limit allows for the rounding of the operands. From bfloat16 up it is the least
+    normal value, since some devices flush the subnormals of those types.
+    """
+    found = limits(dtype)
+    may_be_flushed = found.smallest_normal <= limits(DTYPES["bfloat16"]).smallest_normal
+    return found.smallest_normal if may_be_flushed else 2 * found.smallest
+
+
+def distinct_texts(u: float, v: float) -> tuple[str, str]:
+    """Write two values briefly, or in full if they would then look the same."""
+    texts = number(u), number(v)
+    return texts if texts[0] != texts[1] else (str(u), str(v))
 
 
 def is_gradient(name: str | None) -> bool:
@@ -95,13 +113,21 @@ def non_finite_reason(a: SideFacts | None, b: SideFacts | None) -> str:
     return f"{text}, and {other_label} has none"
 
 
-def underflow_reason(a: SideFacts, b: SideFacts) -> str:
-    """Say how many values became zero on the side that has more zeros."""
+def underflow_reason(a: SideFacts, b: SideFacts, lost: int | None = None) -> str:
+    """Say how many values became zero on the side that has more zeros.
+
+    `lost` is how many of them underflowed, if the elements were seen.
+    """
     (other_label, other), (label, lossy) = sorted([("a", a), ("b", b)], key=lambda s: s[1].num_zero)
-    lost, had = lossy.num_zero - other.num_zero, other.size - other.num_zero
-    smallest = limits(DTYPES[lossy.dtype]).smallest if lossy.dtype in DTYPES else 0.0
-    return (
+    lost = lossy.num_zero - other.num_zero if lost is None else lost
+    had = other.size - other.num_zero
+    text = (
         f"{lossy.dtype} underflow: {lost:,} of {count(had, 'nonzero value')} became zero in "
-        f"{label}, where {other_label} reaches {number(other.peak)} and {lossy.dtype} starts at "
-        f"{number(smallest)}"
+        f"{label}, where {other_label} reaches {number(other.peak)}"
     )
+    if lossy.dtype not in DTYPES:
+        return text
+    found = limits(DTYPES[lossy.dtype])
+    if lost == had and other.peak > found.smallest:
+        return f"{text} and normal {lossy.dtype} starts at {number(found.smallest_normal)}"
+    return f"{text} and {lossy.dtype} starts at {number(found.smallest)}"

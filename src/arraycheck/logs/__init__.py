@@ -1,8 +1,9 @@
 """The log line: its format, its writer and its readers.
 
-`format` turns statistics into a line, and a line into its words or a `Record`. `writer` appends
-lines to a file, under a lock from `locks`. `reader` finds the lines in a file, for `read_log` and
-for `columns`, which holds a whole run in arrays for `compare` and ``arraycheck report``.
+`format` turns statistics into a line, and a line into its words or a `Record`. `alerts` has the
+line of a monitor's alert. `writer` appends lines to a file, under a lock from `locks`. `reader`
+finds the lines in a file, for `read_log` and for `columns`, which holds a whole run in arrays for
+`compare` and ``arraycheck report``.
 """
 
 from collections.abc import Callable

@@ -8,10 +8,10 @@ import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from .format import FORMAT, NewerFormatError
+from .format import FORMAT, NON_FINITE, before_version
 
 ALERT_TAG = "[ARRAYCHECK] alert "
-_FIELDS = re.compile(r"(?P<fields>kind=.*?), format=(?P<format>[0-9]{1,9})\b")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
 class LoggedAlert(NamedTuple):
@@ -22,6 +22,11 @@ class LoggedAlert(NamedTuple):
     name: str | None
     rank: int | None
     message: str
+
+    @property
+    def is_finding(self) -> bool:
+        """Whether the run has failed. The other kinds of alert are warnings that it may."""
+        return self.kind == NON_FINITE
 
 
 def write_alert(alert: LoggedAlert) -> str:
@@ -37,17 +42,18 @@ def write_alert(alert: LoggedAlert) -> str:
 
 def read_alert(line: str) -> LoggedAlert:
     """Parse a line that holds `ALERT_TAG`. Raise ValueError if it is damaged."""
-    found = _FIELDS.match(line.partition(ALERT_TAG)[2])
-    if found is None:
+    fields = before_version(line.partition(ALERT_TAG)[2])
+    if fields is None:
         msg = "it is not one whole alert"
         raise ValueError(msg)
-    if int(found["format"]) > FORMAT:
-        msg = f"it has log format {found['format']}, which needs a newer arraycheck"
-        raise NewerFormatError(msg)
-    pairs = (word.partition("=") for word in found["fields"].split(", "))
+    pairs = (word.partition("=") for word in fields.split(", "))
     words = {key: unquote(value, errors="surrogatepass") for key, _, value in pairs}
-    if missing := [key for key in ("step", "message") if key not in words]:
+    if missing := [key for key in ("kind", "step", "message") if key not in words]:
         msg = f"the alert has no {missing[0]}"
         raise ValueError(msg)
+    for key in ("step", "rank"):
+        if not _INTEGER.fullmatch(words.get(key, "0")):
+            msg = f"the alert's {key} is {words[key][:40]!r}, which is no integer"
+            raise ValueError(msg)
     rank = int(words["rank"]) if "rank" in words else None
     return LoggedAlert(words["kind"], int(words["step"]), words.get("name"), rank, words["message"])

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from ..core.blocks import HostArray
 from .format import FIELDS, NON_FINITE, OVERFLOW, Record
-from .reader import Problems, log_files, read_file
+from .reader import Remarks, log_files, read_file
 
 REALS = ("min", "max", "mean", "norm")
 COUNTS = (
@@ -70,16 +70,18 @@ class Log:
 
     A column of numbers is float64, with NaN for None. Any other holds numbers of the `vocabulary`,
     which two logs may share. `launcher_rank` is the rank, or what a launcher's prefix says of it;
-    `file` numbers the files.
+    `file` numbers the files. A log that has `alerts` may have no record.
     """
 
     def __init__(self, path: Path, vocabulary: Vocabulary | None = None) -> None:
         self.path = path
         self.vocabulary = vocabulary = vocabulary or Vocabulary()
-        self.problems = Problems()
+        self.remarks = Remarks()
         self._columns, ranks, self.file = self._read()
-        if not len(self):
-            causes = "".join(f"; {warning}" for warning in self.problems.warnings[:1])
+        # Ranks that agree on an alert may each have logged it.
+        self.alerts = sorted(dict.fromkeys(self.remarks.alerts), key=lambda alert: alert.step)
+        if not len(self) and not self.alerts:
+            causes = "".join(f"; {gap}" for gap in self.remarks.gaps[:1])
             msg = f"{path} has no records, so nothing was checked{causes}"
             raise ValueError(msg)
 
@@ -108,7 +110,7 @@ class Log:
         ]
         ranks, files = array.array("i"), array.array("i")
         for number, file in enumerate(log_files(self.path)):
-            for lines, prefixed in read_file(file, self.problems):
+            for lines, prefixed in read_file(file, self.remarks):
                 columns = zip(*lines, strict=True)
                 for field, read, store, words in zip(FIELDS, readers, stores, columns, strict=True):
                     # Many fields are the same throughout a batch, and are then parsed once.

@@ -7,8 +7,8 @@ is complete.
 Reading has two steps. `split_line` cuts a line into *words*, the unparsed text of each field, and
 `record_of` parses those. `columns` needs only the first step, and so makes no object for each line.
 `split_line` tries one regular expression that matches a line exactly as either writer gives it.
-Anything else goes to a slower parser, which accepts unknown fields and says what is wrong with a
-damaged line. The two must give the same words.
+Anything else goes to a slower parser, which accepts unknown fields and text after the line, and
+says what is wrong with a damaged line. The two must give the same words.
 """
 
 import dataclasses
@@ -270,17 +270,36 @@ def split_line(text: str) -> Words:
 _HIGH_BYTE = re.compile(r"%[89A-Fa-f]").search
 
 
+# On a console, other output may follow a line before its newline does, and may start with a digit,
+# as a timestamp does. So digits after our own format's belong to it only if they end the line.
+_VERSION = re.compile(rf", format=({FORMAT}(?![0-9]++\s*+$)|[0-9]{{1,9}})")
+# Paddle's line ends with its mean. If a comma and a space follow, it is ours, and was cut short.
+_PADDLES_END = re.compile(r", mean=-?(?:[0-9]\.[0-9]++e[-+][0-9]{2}|nan|inf)(?![0-9]|,\s|,$)")
+
+
+def before_version(text: str) -> str | None:
+    """Return what precedes the last field of one of our lines, or None if it lacks that field."""
+    found = _VERSION.search(text)
+    if found is not None and int(found[1]) > FORMAT:
+        msg = f"it has log format {found[1]}, which needs a newer arraycheck"
+        raise NewerFormatError(msg)
+    return None if found is None or int(found[1]) != FORMAT else text[: found.start()]
+
+
+def _without_later_text(fields: str) -> str:
+    if (ours := before_version(fields)) is not None:
+        return f"{ours}, format={FORMAT}"
+    end = _PADDLES_END.search(fields)
+    return fields[: end.end()] if end else fields.rstrip()
+
+
 def _split_any_line(text: str) -> Words:
     """Split a line field by field, or raise ValueError with what is wrong with it."""
     head = _HEAD.search(text) if text.count(TAG) == 1 else None
     if head is None:
         msg = "it is not one whole record"
         raise ValueError(msg)
-    words = dict(word.partition("=")[::2] for word in head["rest"].rstrip().split(", "))
-    version = words.get("format", "")
-    if version.isdecimal() and int(version) > FORMAT:
-        msg = f"it has log format {version}, which needs a newer arraycheck"
-        raise NewerFormatError(msg)
+    words = dict(word.partition("=")[::2] for word in _without_later_text(head["rest"]).split(", "))
     ours = "format" in words
     needed = ["numel", "max", "min", "mean"]
     if not ours and list(words)[-1] != "mean":  # Paddle's end there, so this is ours, cut short

@@ -1,12 +1,11 @@
 """Reading logs, arraycheck's and PaddlePaddle's.
 
-A log is often a job's console output, so a record may follow a launcher's prefix, carry colour
-codes, or lie among other text, and the file may be gzipped or in UTF-16. A run that was killed may
-end in the middle of a line.
+A log is often a job's console output, so a record may have a launcher's prefix before it, colour
+codes in it and other text after it, and the file may be gzipped or in UTF-16. A run that was killed
+may end in the middle of a line.
 
-A damaged line is skipped with a warning. But a log that has lost a finding must not pass for a
-clean one, so `Problems` also counts the findings in damaged lines and in those that a full log
-dropped.
+A damaged line is skipped with a warning. But a log that has lost lines must not pass for a clean
+one, so `Remarks` keeps each gap, and counts the findings that are known to have been in one.
 """
 
 import codecs
@@ -22,23 +21,30 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..core.atomic import StrPath
-from ..core.formatting import natural_order
+from ..core.formatting import count, natural_order
 from . import finish_writing
-from .format import TAG, NewerFormatError, Record, Words, record_of, split_line
+from .alerts import ALERT_TAG, LoggedAlert, read_alert
+from .format import FIELDS, TAG, NewerFormatError, Record, Words, record_of, split_line
 from .writer import NOTICE_PATTERN, PREFIX
 
 MAX_LINE = 1 << 20  # characters
 _COLOUR = re.compile(r"\x1b(\[[0-9;:?]*[A-Za-z]|\(B)")
 _RANK = re.compile(r"\[(?:rank ?|default|[0-9]{1,9},)([0-9]{1,9})\]", re.IGNORECASE).search
 _CUT_SHORT = "it was cut short"
-_NOTICE_TAIL = 1000  # characters
+_OUR_TAG = "[ARRAYCHECK]"  # of an alert, and of a full log's notice
+_AT_EACH_TAG = re.compile(f"(?={re.escape(TAG)}|{re.escape(_OUR_TAG)})").split
+_RECORDS_TAIL = re.compile(r"\], numel=[0-9]|, (?:line|num_subnormal)=[0-9]+, format=[0-9]").search
+_SIGNS_OF_A_FINDING = (f"{TAG} [E", ", overflows=", f"{ALERT_TAG}kind=n")  # [ERROR], non-finite
+_STEP, _TARGET = map([field.name for field in FIELDS].index, ("step", "target"))
+_NOTICE_LENGTH = 1000  # characters, at most
 _BATCH = 256  # lines; few enough that their words stay in the CPU's cache
 
 
 def read_log(path: StrPath) -> list[Record]:
     """Read the records of a log.
 
-    It reads PaddlePaddle's logs too, and console output with other text between the lines.
+    It reads PaddlePaddle's logs too, and console output with other text between the lines. A
+    monitor's alerts are not records, and are passed over.
 
     Parameters
     ----------
@@ -55,7 +61,7 @@ def read_log(path: StrPath) -> list[Record]:
     OSError
         If the path cannot be read, or is a directory with no log in it.
     ValueError
-        If a file has content but no record, or was written in a newer format.
+        If a file has content but no record or alert, or was written in a newer format.
 
     Warns
     -----
@@ -72,11 +78,11 @@ def read_log(path: StrPath) -> list[Record]:
     """
     records: list[Record] = []
     for file in log_files(Path(path)):
-        problems = Problems()
-        for batch in read_file(file, problems):
+        remarks = Remarks()
+        for batch in read_file(file, remarks):
             records += map(record_of, batch.lines)
-        for problem in problems.warnings:
-            warnings.warn(problem, RuntimeWarning, stacklevel=2)
+        for gap in remarks.gaps:
+            warnings.warn(gap, RuntimeWarning, stacklevel=2)
     return records
 
 
@@ -102,10 +108,11 @@ def logs_in(directory: Path) -> list[Path]:
 
 
 @dataclasses.dataclass
-class Problems:
-    """What is wrong with logs that can still be read."""
+class Remarks:
+    """What logs hold, or lack, besides their records."""
 
-    warnings: list[str] = dataclasses.field(default_factory=list)
+    alerts: list[LoggedAlert] = dataclasses.field(default_factory=list)
+    gaps: list[str] = dataclasses.field(default_factory=list)  # a sentence for each
     lost_findings: int = 0  # in lines that were damaged or dropped
 
 
@@ -116,62 +123,144 @@ class LineBatch(NamedTuple):
     ranks: dict[int, int]  # by position: the rank in a launcher's prefix, for a line of Paddle's
 
 
-def read_file(path: Path, problems: Problems) -> Iterator[LineBatch]:
-    """Yield the records of one file."""
-    batch, last = LineBatch([], {}), None
-    earlier_warnings = len(problems.warnings)
-    first_damage, damaged, has_text = "", 0, False
+def read_file(path: Path, remarks: Remarks) -> Iterator[LineBatch]:
+    """Yield the records of one file, and add all else that it says to `remarks`."""
+    reader = _FileReader(path, remarks)
     for number, line in _lines(path):
-        line = _COLOUR.sub("", line) if "\x1b" in line else line
-        try:
-            if TAG in line:
-                words = split_line(line)
-                if words[-1] is None:  # it has no `format` field, so it is Paddle's
-                    # Cut right after its mean, a line of ours reads as a whole one of Paddle's.
-                    if last is not None and last[-1] and not line.endswith("\n"):
-                        raise ValueError(_CUT_SHORT)
-                    if not line.startswith(TAG):
-                        rank = _RANK(line, 0, line.find(TAG))
-                        if rank:
-                            batch.ranks[len(batch.lines)] = int(rank[1])
-                batch.lines.append(words)
-                last = words
-                if len(batch.lines) == _BATCH:
-                    yield batch
-                    batch = LineBatch([], {})
-            elif notice := re.search(NOTICE_PATTERN, line[-_NOTICE_TAIL:]):
-                lines, findings = map(int, notice.groups())
-                problems.lost_findings += findings
-                problems.warnings.append(
-                    f"{path} was full: it dropped {lines:,} lines, {findings:,} of them findings"
-                )
-            elif not line.endswith("\n") and _ends_in_partial_tag(line.strip()):
+        reader.read(number, line)
+        if len(reader.batch.lines) >= _BATCH:
+            yield reader.take_batch()
+    if reader.batch.lines:
+        yield reader.take_batch()
+    reader.finish()
+
+
+class _FileReader:
+    """Sorts the lines of one file into records, alerts, damaged lines and other text."""
+
+    def __init__(self, path: Path, remarks: Remarks) -> None:
+        self.batch = LineBatch([], {})
+        self._path, self._remarks = path, remarks
+        self._last: Words | None = None
+        self._last_routine: Words | None = None  # a full log goes on taking findings
+        self._damaged, self._first_damage = 0, ""
+        self._has_text = self._has_remark = False
+
+    def take_batch(self) -> LineBatch:
+        batch, self.batch = self.batch, LineBatch([], {})
+        return batch
+
+    def read(self, number: int, line: str) -> None:
+        if "\0" in line:
+            # A crash of the machine leaves a run of zeros in place of what was not yet on disk.
+            # Single ones are the high bytes of UTF-16, which PowerShell's >> adds to any file.
+            if "\0\0\0\0" in line:
+                self._skip(number, "", "zero bytes stand in place of its text")
+            line = line.replace("\0", "")
+        if "\x1b" in line:
+            line = _COLOUR.sub("", line)
+        # Processes that share a console may each write a line before either writes its newline.
+        entries = [line]
+        if line.rfind(TAG) > 0 or _OUR_TAG in line:
+            prefix, *entries = _AT_EACH_TAG(line)
+            entries[0] = prefix + entries[0]
+        for entry in entries:
+            try:
+                if TAG in entry:
+                    self._read_record(entry)
+                else:
+                    self._read_other(entry)
+            except NewerFormatError as error:
+                msg = f"{self._path}, line {number}: {error}"
+                raise ValueError(msg) from None
+            except ValueError as error:
+                self._skip(number, entry, str(error))
+
+    def _read_record(self, text: str) -> None:
+        words = split_line(text)
+        if words[-1] is None:  # it has no `format` field, so it is Paddle's
+            # Cut right after its mean, a line of ours reads as a whole one of Paddle's.
+            if self._last is not None and self._last[-1] and not text.endswith("\n"):
                 raise ValueError(_CUT_SHORT)
-            else:
-                has_text = has_text or not line.isspace()
-        except NewerFormatError as error:
-            msg = f"{path}, line {number}: {error}"
-            raise ValueError(msg) from None
-        except ValueError as error:
-            if not damaged:
-                first_damage = f"{path}, line {number}: skipped a damaged line ({error})"
-            damaged += 1
-            if f"{TAG} [E" in line or ", overflows=" in line:  # "[E" is the start of "[ERROR]"
-                problems.lost_findings += 1
-    if batch.lines:
-        yield batch
-    if damaged:
-        more = f", and {damaged - 1:,} more" if damaged > 1 else ""
-        problems.warnings.append(first_damage + more)
-    if last is None and len(problems.warnings) == earlier_warnings:
-        if has_text:
-            msg = f"{path} is not a log: no line of it holds {TAG}"
+            if not text.startswith(TAG) and (rank := _RANK(text, 0, text.find(TAG))):
+                self.batch.ranks[len(self.batch.lines)] = int(rank[1])
+        self.batch.lines.append(words)
+        self._last = words
+        if not (words[0] or words[_TARGET]):
+            self._last_routine = words
+
+    def _read_other(self, text: str) -> None:
+        if ALERT_TAG in text:
+            self._remarks.alerts.append(read_alert(text))
+            self._has_remark = True
+        elif _OUR_TAG in text:
+            self._read_notice(text[text.index(_OUR_TAG) :][:_NOTICE_LENGTH])
+        elif _ends_in_partial_tag(text):
+            raise ValueError(_CUT_SHORT)
+        elif _RECORDS_TAIL(text):
+            msg = "its start is missing"
             raise ValueError(msg)
-        problems.warnings.append(f"{path} is empty, so it says nothing of the run")
+        elif not text.isascii() and TAG.encode() in text.encode("utf-16"):
+            msg = "the file starts in UTF-16, and goes on in another encoding"
+            raise ValueError(msg)
+        elif text.strip():
+            self._has_text = True
+
+    def _read_notice(self, text: str) -> None:
+        notice = re.match(NOTICE_PATTERN, text)
+        if notice is None:
+            msg = "it is not one whole alert or notice"
+            raise ValueError(msg)
+        lines, findings = map(int, notice.groups())
+        self._remarks.lost_findings += findings
+        self._add_gap(
+            f"{self._path} was full{_at_step(self._last_routine)}: it dropped "
+            f"{count(lines, 'line')}, {findings:,} of them findings"
+        )
+
+    def _skip(self, number: int, text: str, cause: str) -> None:
+        if not self._damaged:
+            self._first_damage = (
+                f"{self._path}, line {number}: skipped a damaged line ({cause})"
+                f"{_at_step(self._last)}"
+            )
+        self._damaged += 1
+        if any(sign in text for sign in _SIGNS_OF_A_FINDING):
+            self._remarks.lost_findings += 1
+
+    def _add_gap(self, sentence: str) -> None:
+        self._remarks.gaps.append(sentence)
+        self._has_remark = True
+
+    def finish(self) -> None:
+        """Sum up the damage. Raise ValueError if the file has turned out to be no log."""
+        if self._damaged:
+            more = f", and {self._damaged - 1:,} more" if self._damaged > 1 else ""
+            self._add_gap(self._first_damage + more)
+        if self._last is None and not self._has_remark:
+            if self._has_text:
+                msg = f"{self._path} is not a log: no line of it holds {TAG}"
+                raise ValueError(msg)
+            self._add_gap(f"{self._path} is empty, so it says nothing of the run")
 
 
-def _ends_in_partial_tag(text: str) -> bool:
-    return text == "[" or any(text.endswith(TAG[:length]) for length in range(2, len(TAG)))
+def _at_step(record: Words | None) -> str:
+    return "" if record is None or record[_STEP] is None else f" at step {record[_STEP]}"
+
+
+def _ends_in_partial_tag(line: str) -> bool:
+    """Whether a line stops within a tag.
+
+    The next writer ends such a line, so it may have a newline. But so has most other text, and
+    more of the tag is then asked for.
+    """
+    text = line.strip()
+    start = text.rfind("[")
+    if start < 0 or not (TAG.startswith(text[start:]) or _OUR_TAG.startswith(text[start:])):
+        return False
+    if line.endswith("\n"):
+        return len(text) - start >= len("[PRE")
+    return text == "[" or len(text) - start > 1
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -56,7 +56,7 @@ def summary_page(summary: Summary, status: int) -> str:
         ranges.timeline_of_run(summary),
         cells,
         {"noun": "record", "sides": [str(summary.log.path)], "tables": tables},
-        summary.log.problems.warnings,
+        summary.log.remarks.gaps,
     )
 
 

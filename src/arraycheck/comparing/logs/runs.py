@@ -23,19 +23,23 @@ from typing import Any
 import numpy as np
 
 from ...core.blocks import HostArray
+from ...core.dtypes import DTYPES
 from ...core.formatting import count
 from ...logs.columns import Log, Vocabulary, execution_order, factorize, positions_by_value
 from ...logs.format import NON_FINITE
 from ..api import FINDINGS, Row, Table
 from .alignment import Pairs, align
 from .matching import match, pair_in_order
+from .summary import incompleteness
 from .verdicts import RecordComparer
 
-_CAST = re.compile(
+CAST = re.compile(
     r"(.*[.:])?(cast|cast_grad|to|_to_copy|astype|convert_element_type|transfer_dtype)_?(\.\w+)?"
 )
 _WHAT_PAIRS = "a pair has the same operation, tensor name, size and rank"
-_SHARED = ("name", "op", "step", "phase", "rank")
+SHARED = ("name", "op", "step", "phase", "rank")  # a row has these of a, or else of b
+# A healthy run may end with a few operations that the other lacks, as a loss scaler's update.
+_MAX_EXTRA_AT_END = 8
 
 
 class RunTable(Table):
@@ -48,12 +52,19 @@ class RunTable(Table):
         vocabulary = Vocabulary()
         self.logs = Log(a, vocabulary), Log(b, vocabulary)
         self.comparer = comparer = RecordComparer(self.logs, loss_scale, rtol)
-        self.in_a, self.in_b = in_a, in_b = _pair_logs(self.logs, comparer)
+        sides = zip("ab", self.logs, strict=True)
+        alerts = [(side, alert) for side, log in sides for alert in log.alerts]
+        self.alerts = sorted(alerts, key=lambda pair: pair[1].step)
+        self.has_two_precisions = _float_types(self.logs[0]) != _float_types(self.logs[1])
+        in_a = in_b = np.zeros(0, np.int64)
+        if all(map(len, self.logs)):  # a log may hold alerts alone
+            in_a, in_b = _pair_logs(self.logs, comparer)
+        self.in_a, self.in_b = in_a, in_b
         self.has_a, self.has_b = in_a >= 0, in_b >= 0
         paired = self.has_a & self.has_b
-        if not paired.any():
-            msg = f"no record of {a} pairs with one of {b}, so nothing was compared; {_WHAT_PAIRS}"
-            raise ValueError(msg)
+        no_pair = f"no record of {a} pairs with one of {b}, so nothing was compared; {_WHAT_PAIRS}"
+        if not paired.any() and not alerts:
+            raise ValueError(no_pair)
 
         self.kinds = np.where(self.has_a, self.logs[0]["op"][in_a], self.logs[1]["op"][in_b])
         self.codes = np.zeros(len(in_a), np.int8)
@@ -79,33 +90,44 @@ class RunTable(Table):
         has_inf = self.logs[0]["num_inf"][in_a] > 0
         self.both_inf = int((has_inf & paired & (self.codes == 0)).sum())
 
-        self.notes = [warning for log in self.logs for warning in log.problems.warnings]
+        self.notes = [gap for log in self.logs for gap in log.remarks.gaps]
         if scale_is_unused:
             self.notes.append(f"no paired record of {b} is a gradient, so the loss scale is unused")
-        self.failures = [
-            f"{log.path} has lost {count(log.problems.lost_findings, 'finding')}"
-            for log in self.logs
-            if log.problems.lost_findings
-        ]
-        self.failures += _coverage_failures(self.logs, (in_a[paired], in_b[paired]))
+        self.failures = [incompleteness(log) for log in self.logs if log.remarks.gaps]
+        if paired.any():
+            self.failures += _coverage_failures(self.logs, (in_a[paired], in_b[paired]))
+            self.failures += _early_ends(self.logs, (in_a[paired], in_b[paired]))
+        else:
+            empty = [log.path for log in self.logs if not len(log)]
+            self.failures += [f"{path} has alerts, but no record" for path in empty] or [no_pair]
+
+    def paired_steps(self) -> HostArray:
+        """Return the step of each pair, as the first run counts them."""
+        steps: HostArray = self.logs[0]["step"][self.in_a[self.has_a & self.has_b]]
+        return steps
+
+    def reasons(self, positions: HostArray) -> list[str | None]:
+        """Return the sentence of each of these rows, or None where there is no finding."""
+        reasons = np.full(len(positions), None)
+        found = self.codes[positions] != 0
+        if found.any():
+            at = positions[found]
+            reasons[found] = self.comparer.reasons(self.codes[at], self.in_a[at], self.in_b[at])
+        return list(reasons.tolist())
 
     def _own_columns(self, positions: HostArray) -> dict[str, Any]:
         """Return every field of some rows but ``a`` and ``b``."""
         in_a, in_b, codes = self.in_a[positions], self.in_b[positions], self.codes[positions]
-        a, b = self.logs[0].columns(in_a, _SHARED), self.logs[1].columns(in_b, _SHARED)
+        a, b = self.logs[0].columns(in_a, SHARED), self.logs[1].columns(in_b, SHARED)
         shared = {
             name: [y if x is None else x for x, y in zip(a[name], b[name], strict=True)]
-            for name in _SHARED
+            for name in SHARED
         }
         measures = {
             name: [None if math.isnan(x) else x for x in column[positions].tolist()]
             for name, column in [("difference", self.difference), ("tolerance", self.tolerance)]
         }
-        reasons: list[str | None] = [None] * len(positions)
-        found = np.flatnonzero(codes)
-        explained = self.comparer.reasons(codes[found], in_a[found], in_b[found])
-        for position, reason in zip(found.tolist(), explained, strict=True):
-            reasons[position] = reason
+        reasons = self.reasons(positions)
         findings = [FINDINGS[code] for code in codes.tolist()]
         own = {"index": positions.tolist(), **shared, "finding": findings, "reason": reasons}
         return own | measures | dict.fromkeys(("num_mismatched", "worst"), [None] * len(positions))
@@ -140,8 +162,42 @@ def _coverage_failures(logs: tuple[Log, Log], paired: Pairs) -> Iterator[str]:
         yield f"under half of either log could be paired; {_WHAT_PAIRS}"
 
 
+def _early_ends(logs: tuple[Log, Log], paired: Pairs) -> Iterator[str]:
+    """Yield a failure if a log stops, on some rank, while the other goes on.
+
+    Lines are written whole, so nothing in the log of a killed run says that it was cut short.
+    """
+    casts = [_casts(log) for log in logs]
+    for pairs in positions_by_value(logs[0].launcher_rank[paired[0]]):
+        rests, goes_on = [], []
+        for log, rows, is_cast in zip(logs, paired, casts, strict=True):
+            own = rows[pairs]
+            last = np.full(int(log.file.max()) + 1, len(log))  # by file; a rank may have several
+            last[log.file[own]] = 0
+            np.maximum.at(last, log.file[own], own)
+            rest = (np.arange(len(log)) > last[log.file]) & ~is_cast
+            rest &= log.launcher_rank == log.launcher_rank[own[0]]
+            rests.append(int(rest.sum()))
+            goes_on.append(bool((log["step"][rest] > log["step"][own].max()).any()))
+        for short, long in [(0, 1), (1, 0)]:
+            has_later_steps = goes_on[long] and not goes_on[short]
+            if has_later_steps or rests[long] > rests[short] + _MAX_EXTRA_AT_END:
+                log, own = logs[short], paired[short][pairs]
+                step, rank = log["step"][own].max(), log.launcher_rank[own[0]]
+                where = "" if np.isnan(step) else f" at step {step:.0f}"
+                where += f" on rank {rank:.0f}" if log.launcher_rank.any() else ""
+                more = count(rests[long], "more record")
+                yield f"{log.path} ends{where}, and {logs[long].path} has {more} after that"
+                return
+
+
+def _float_types(log: Log) -> set[str]:
+    names = (log.vocabulary.values[number] for number in np.unique(log["dtype"]).tolist())
+    return {name for name in names if name in DTYPES and DTYPES[name].is_float}
+
+
 def _casts(log: Log) -> HostArray:
-    return log.map("op", lambda op: bool(op and _CAST.fullmatch(op)))
+    return log.map("op", lambda op: bool(op and CAST.fullmatch(op)))
 
 
 def _pair_logs(logs: tuple[Log, Log], comparer: RecordComparer) -> Pairs:

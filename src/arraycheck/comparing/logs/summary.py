@@ -12,12 +12,30 @@ from ...logs.format import OVERFLOW, Record
 from ..thresholds import SideFacts
 
 
+def steps_text(steps: HostArray) -> list[str]:
+    """Write ``steps 0 to 9`` as a list of one phrase, which is empty if no step is known."""
+    steps = steps[~np.isnan(steps)]
+    if not len(steps):
+        return []
+    low, high = int(steps.min()), int(steps.max())
+    return [f"step {low}" if low == high else f"steps {low} to {high}"]
+
+
+def incompleteness(log: Log) -> str:
+    """Say how much there is of a log that has gaps."""
+    lost = log.remarks.lost_findings
+    state = f"has lost {count(lost, 'finding')}" if lost else "is incomplete"
+    extent = " of ".join([count(len(log), "record"), *steps_text(log["step"])])
+    return f"{log.path} {state}: only {extent} could be read"
+
+
 class Summary:
     """A run: its records in the order of execution, its first finding, and its tallies."""
 
     def __init__(self, path: Path) -> None:
         self.log = log = Log(path)
         self.order = execution_order(factorize(log.launcher_rank, log.file), log["step"])
+        self.failure_alert = next((alert for alert in log.alerts if alert.is_finding), None)
         found = log["finding"] != 0
         self.first = self._first(found)
         self.first_non_finite = self._first(log.is_non_finite())
@@ -27,9 +45,11 @@ class Summary:
 
     def _first(self, chosen: HostArray) -> tuple[int, Record] | None:
         """Return the position in the order of execution, and the record, of the first chosen."""
+        if not chosen.any():
+            return None
         index = int(chosen[self.order].argmax())
         (record,) = self.log.records(self.order[[index]])
-        return (index, record) if record and chosen.any() else None
+        return (index, record) if record else None
 
     def _tally(self, field: str, rows: HostArray) -> dict[str | None, dict[str, int]]:
         """Count records by operation, and then by a field."""

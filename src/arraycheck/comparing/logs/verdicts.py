@@ -20,7 +20,7 @@ import numpy as np
 
 from ...core.blocks import HostArray
 from ...core.dtypes import DTYPES, limits
-from ...core.formatting import count, number
+from ...core.formatting import count
 from ...core.tolerances import LOG_DIGITS, PRINTED
 from ...logs.columns import Log, positions_by_value
 from ...logs.format import NON_FINITE
@@ -44,6 +44,7 @@ class _Side(NamedTuple):
     zero: HostArray
     smallest: HostArray  # the least magnitude of the dtype, and its least normal one
     normal: HostArray
+    underflow_limit: HostArray
 
 
 class _Verdict(NamedTuple):
@@ -59,12 +60,12 @@ class RecordComparer:
 
     def __init__(self, logs: tuple[Log, Log], loss_scale: float, rtol: float | None) -> None:
         self._logs, self._loss_scale, self._rtol = logs, loss_scale, rtol
-        # The epsilon, least subnormal and least normal of each dtype, by its vocabulary number.
-        self._limits = np.zeros((3, len(logs[0].vocabulary.values)))
+        # Each dtype's epsilon, least subnormal, least normal and underflow limit, by its number.
+        self._limits = np.zeros((4, len(logs[0].vocabulary.values)))
         for log in logs:
             for word in np.unique(log["dtype"]).tolist():
                 if dtype := DTYPES.get(log.vocabulary.values[word]):
-                    self._limits[:, word] = limits(dtype)[:3]
+                    self._limits[:, word] = *limits(dtype)[:3], thresholds.underflow_limit(dtype)
         # For each record, the largest epsilon so far on its rank.
         self._epsilon = [self._limits[0][log["dtype"]].astype(np.float32) for log in logs]
         for log, epsilon in zip(logs, self._epsilon, strict=True):
@@ -134,10 +135,8 @@ class RecordComparer:
         rounding = np.where(of_paddle, size * 2.0**-24, 0.0)
         statistics[~np.isfinite(statistics)] = math.nan
         signed = log["num_posinf"][rows] - log["num_neginf"][rows]
-        _, smallest, normal = self._limits[:, log["dtype"][rows]]
-        return _Side(
-            statistics, rounding, size, nan, inf, signed, log["num_zero"][rows], smallest, normal
-        )
+        ranges = self._limits[1:, log["dtype"][rows]]
+        return _Side(statistics, rounding, size, nan, inf, signed, log["num_zero"][rows], *ranges)
 
     def _verdict(self, in_a: HostArray, in_b: HostArray) -> _Verdict:
         a, b = self._side(0, in_a), self._side(1, in_b)
@@ -160,31 +159,38 @@ class RecordComparer:
 
     def reasons(self, codes: HostArray, in_a: HostArray, in_b: HostArray) -> list[str]:
         """Say in a sentence what each of these findings is. Row -1 stands for no record."""
-        verdict = self._verdict(in_a, in_b)
-        a, b = (self._side_facts(which, rows) for which, rows in enumerate((in_a, in_b)))
-        reasons = []
-        for code, x, y, (_, difference, tolerance, statistic, scale) in zip(
-            codes.tolist(),
-            a,
-            b,
-            zip(*(column.tolist() for column in verdict), strict=True),
-            strict=True,
-        ):
+        reasons = np.empty(len(codes), object)
+        drifts = codes == _DRIFT
+        if drifts.any():
+            reasons[drifts] = self._drift_reasons(in_a[drifts], in_b[drifts])
+        others = np.flatnonzero(~drifts)
+        a, b = self._side_facts(0, in_a[others]), self._side_facts(1, in_b[others])
+        for at, code, x, y in zip(others.tolist(), codes[others].tolist(), a, b, strict=True):
             if code == _NON_FINITE or x is None or y is None:
-                reasons.append(thresholds.non_finite_reason(x, y))
+                reasons[at] = thresholds.non_finite_reason(x, y)
             elif code == _SHAPE:
-                reasons.append(f"a has {count(x.size, 'value')}, and b has {y.size:,}")
-            elif code == _UNDERFLOW:
-                reasons.append(thresholds.underflow_reason(x, y))
+                reasons[at] = f"a has {count(x.size, 'value')}, and b has {y.size:,}"
             else:
-                name = _STATISTICS[statistic]
-                unscaled = " unscaled" if scale != 1 else ""
-                values = number(x.statistics[statistic]), number(y.statistics[statistic] / scale)
-                reasons.append(
-                    f"the {name} is {values[0]} in a and {values[1]} in b{unscaled}: "
-                    + thresholds.excess(difference, tolerance, given=self._rtol is not None)
-                )
-        return reasons
+                reasons[at] = thresholds.underflow_reason(x, y)
+        return list(reasons)
+
+    def _drift_reasons(self, in_a: HostArray, in_b: HostArray) -> list[str]:
+        """Quote the statistic that differs most. Once two runs have parted, every row needs one."""
+        verdict = self._verdict(in_a, in_b)
+        worst = verdict.statistic, np.arange(len(in_a))
+        x = self._side(0, in_a).statistics[worst]
+        y = self._side(1, in_b).statistics[worst] / verdict.scale
+        given = self._rtol is not None
+        return [
+            f"the {_STATISTICS[statistic]} is {u} in a and {v} in b"
+            f"{' unscaled' if scale != 1 else ''}: "
+            f"{thresholds.excess(difference, tolerance, given=given)}"
+            for (u, v), difference, tolerance, statistic, scale in zip(
+                map(thresholds.distinct_texts, x.tolist(), y.tolist()),
+                *(column.tolist() for column in verdict[1:]),
+                strict=True,
+            )
+        ]
 
     def _side_facts(self, which: int, rows: HostArray) -> list[thresholds.SideFacts | None]:
         side = self._side(which, rows)
@@ -231,9 +237,17 @@ def _compare_sides(
         narrower = normal > np.where(in_b, a.normal, b.normal / scale)
         tiny = (typical < normal) & (typical > 0)
         underflow = (flushed >= thresholds.SOME_FLUSHED) & tiny
-        # Losing small values beside large ones is often harmless, as in a softmax. It counts only
-        # in a gradient, or if the statistics have drifted too.
-        underflow |= (flushed > thresholds.MOST_FLUSHED) & narrower & (drifted | gradient)
+        # Losing small values beside large ones is often harmless, as in a softmax, so it counts
+        # only in a gradient. If the statistics drift too, larger values were lost or have changed.
+        underflow |= (flushed > thresholds.MOST_FLUSHED) & narrower & gradient & ~drifted
+        # Some lost value was at least this large: the peak if all are gone, or else the extreme
+        # nearer to zero if all have one sign.
+        one_sign = np.where(in_b, np.sign(x[0]) == np.sign(x[1]), np.sign(y[0]) == np.sign(y[1]))
+        lost = np.where(flushed == 1, kept[:2].max(axis=0), kept[:2].min(axis=0) * one_sign)
+        # If the type could hold that, it was lost in another way, such as a cancellation. But a
+        # gradient below the normal range has come from smaller ones, which need not be in the log.
+        fits = lost > np.where(in_b, b.underflow_limit / scale, a.underflow_limit)
+        underflow &= ~(fits & drifted & ~gradient)
 
     non_finite = (a.nan != b.nan) | (a.inf != b.inf) | (np.abs(a.signed_inf - b.signed_inf) > 0)
     code = np.select(

@@ -65,6 +65,8 @@ class _Pass:
         self._a, self._b, self._scale = a, b, scale if b.dtype.is_float else 1.0
         self._tolerance, self._typical = tolerance, typical
         self._spacing = max(limits(a.dtype).smallest, limits(b.dtype).smallest / self._scale)
+        self._limits = [thresholds.underflow_limit(a.dtype), thresholds.underflow_limit(b.dtype)]
+        self.underflowed = [0, 0]  # by side: its zeros where the other's value is too small for it
         self.partials: tuple[list[Partial], list[Partial]] = [], []
         self.exponents = np.zeros(2 * _EXPONENTS, np.int64)  # of the elements that differ
         self.non_finite = self.mismatched = 0
@@ -113,6 +115,11 @@ class _Pass:
         differs = distance > 0
         if not differs.any():
             return
+        for side, (own, limit) in enumerate(
+            [(u, self._limits[0]), (v, self._limits[1] / self._scale)]
+        ):
+            small = differs & (magnitude <= limit)
+            self.underflowed[side] += int(np.count_nonzero(~own[small].any(axis=1)))
         exponents = np.frexp(magnitude[differs])[1]
         least = int(exponents.min())
         counts = np.bincount(exponents - least)
@@ -168,11 +175,11 @@ def difference_of(
         reason = thresholds.non_finite_reason(*described)
         if worst:
             reason += f"; first at {list(worst)}"
-    elif _underflows((x, y), (a, b), scale):
-        finding, reason = UNDERFLOW, thresholds.underflow_reason(*described)
+    elif lost := _underflows((x, y), (a, b), scale, result.underflowed):
+        finding, reason = UNDERFLOW, thresholds.underflow_reason(described[0], described[1], lost)
     elif result.mismatched and result.worst is not None:
         _, u, v = result.worst
-        values = _distinct_texts(u, v / scale if scale != 1 and b.dtype.is_float else v)
+        values = thresholds.distinct_texts(u, v / scale if scale != 1 and b.dtype.is_float else v)
         finding = DRIFT
         reason = (
             f"{result.mismatched:,} of {count(x.size, 'value')} apart; the worst, at "
@@ -194,25 +201,24 @@ def difference_of(
     }
 
 
-def _distinct_texts(u: float, v: float) -> tuple[str, str]:
-    """Write two values briefly, or in full if they would then look the same."""
-    return (number(u), number(v)) if number(u) != number(v) else (str(u), str(v))
-
-
-def _underflows(stats: tuple[Stats, Stats], tensors: tuple[Stored, Stored], scale: float) -> bool:
-    """Whether one side has lost many values to zero, and its type's range is to blame."""
+def _underflows(
+    stats: tuple[Stats, Stats], tensors: tuple[Stored, Stored], scale: float, counts: list[int]
+) -> int:
+    """Return how many values one side has lost to its type's range if they are many, or else 0."""
     lossy = int(stats[1].num_zero > stats[0].num_zero)
     kept = stats[1 - lossy]
     nonzero = kept.size - kept.num_zero
     if not nonzero or not tensors[lossy].dtype.is_float:
-        return False
-    flushed = (stats[lossy].num_zero - kept.num_zero) / nonzero
+        return 0
+    lost = min(counts[lossy], stats[lossy].num_zero - kept.num_zero)
+    flushed = lost / nonzero
     scales = 1.0, scale
     normal = [
         limits(tensor.dtype).smallest_normal / s for tensor, s in zip(tensors, scales, strict=True)
     ]
     tiny = kept.norm / scales[1 - lossy] / math.sqrt(nonzero) < normal[lossy]
     narrower = normal[lossy] > normal[1 - lossy]
-    return (flushed >= thresholds.SOME_FLUSHED and tiny) or (
+    many = (flushed >= thresholds.SOME_FLUSHED and tiny) or (
         flushed > thresholds.MOST_FLUSHED and narrower
     )
+    return lost if many else 0

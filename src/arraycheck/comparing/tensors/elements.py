@@ -50,6 +50,9 @@ class ElementTable(Table):
 
         rows = self._rows
         self.kinds = np.arange(len(rows))
+        self.has_two_precisions = any(
+            row.a is not None and row.b is not None and row.a.dtype != row.b.dtype for row in rows
+        )
         self.difference = np.array([row.difference for row in rows], float)
         self.codes = np.array([FINDINGS.index(row.finding) for row in rows], np.int8)
         self.has_a = np.array([row.a is not None for row in rows], bool)
