@@ -1,6 +1,6 @@
 """The speed and memory of the command line, as whole processes.
 
-    python benchmarks/cli.py [--fraction 0.05] [--checkpoint FILE]
+    python benchmarks/cli.py [--fraction 0.05] [--checkpoint FILE] [--json-only]
 
 It needs 4 GB in the temporary directory, and as much free memory for the file cache.
 """
@@ -160,16 +160,30 @@ def logs(folder, fraction):
         row(work, page.stat().st_size / 1e6, 5)
 
 
+def json_output(folder, fraction):
+    records = round(1_000_000 * fraction)
+    section(f"`compare --json` / `compare`, on logs of {records:,} records a side.", "ratio")
+    logs = write_logs(folder, records)
+    # An rtol that nothing meets makes a finding of nearly every row, and each needs its sentence.
+    for label, options in [("few findings", []), ("a finding in each row", ["--rtol", "0"])]:
+        plain, _ = cost("compare", *logs, *options, status=1)
+        seconds, megabytes = cost("compare", *logs, *options, "--json", status=1)
+        row(f"{label} ({seconds:.1f} s, {megabytes:.0f} MB)", seconds / plain, 1.3)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--fraction", type=float, default=1.0, help="of the full sizes")
     parser.add_argument("--checkpoint", help="a safetensors file (default: download distilgpt2)")
+    parser.add_argument("--json-only", action="store_true", help="time only compare --json")
     options = parser.parse_args()
     print(f"{machine()}; numpy {np.__version__}")
-    checkpoint(options.checkpoint)
     with tempfile.TemporaryDirectory() as name:
-        large_files(Path(name), options.fraction)
-        logs(Path(name), options.fraction)
+        if not options.json_only:
+            checkpoint(options.checkpoint)
+            large_files(Path(name), options.fraction)
+            logs(Path(name), options.fraction)
+        json_output(Path(name), options.fraction)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import csv
 import doctest
-import json
 import random
 import re
 import shlex
@@ -13,11 +12,11 @@ import numpy as np
 import pytest
 
 import arraycheck as ac
-from arraycheck.cli.page import render
 from arraycheck.logs import format
 from arraycheck.logs.columns import Log
 
 from support.command import DATA, arraycheck, line, write_log
+from support.runs import page_data
 
 HOSTILE = [
     "</script><script>alert(1)</script>",
@@ -31,10 +30,6 @@ HOSTILE = [
 def read_csv(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
-
-
-def data_of(path):
-    return json.loads(re.search(r'type="application/json">(.*?)</script>', path.read_text())[1])
 
 
 def test_the_summary(tmp_path):
@@ -143,45 +138,11 @@ def test_names_stay_text(tmp_path):
         assert done.status == 1
         assert all(text.isprintable() for text in done.out.split("\n"))
         shown = [*HOSTILE[:3], r"\x1b[2J\r\n-1", HOSTILE[4]]
-        assert data_of(tmp_path / "x.html")["columns"]["name"] == shown
+        assert page_data(tmp_path / "x.html")["columns"]["name"] == shown
         markup = (tmp_path / "x.html").read_text()
         assert (markup.count("<script"), markup.count("<i>")) == (2, 0)
         cells = [row["name"] for row in read_csv(tmp_path / "x.csv")]
         assert cells == [shown[0], f"'{shown[1]}", f"'{shown[2]}", *shown[3:]]
-
-
-def test_the_page_needs_no_network_and_has_the_verdict_first(tmp_path):
-    arraycheck("compare", DATA / "paddle-fp32", DATA / "paddle-fp16", "--html", tmp_path / "x.html")
-    markup = (tmp_path / "x.html").read_text()
-    assert not re.search(r"https?:|src=|url\(|@import", markup)
-    assert re.search(r"<body>\s*<header[^>]*><h1>The runs part at record 3 of 12", markup)
-    data = data_of(tmp_path / "x.html")
-    a, b = data["ranges"]
-    assert 2 ** (a["peak"][2] / data["perOctave"]) == pytest.approx(99852, rel=0.03)
-    assert (a["bad"], b["bad"], b["peak"][11]) == ([], [2, 3, 4], "0")
-
-
-def test_a_long_run_is_boiled_down_and_keeps_its_finding_and_its_peak(tmp_path, monkeypatch):
-    monkeypatch.setattr(render, "MAX_BYTES", 30_000)
-    records = [
-        line(
-            "mul",
-            2.0**20 if (step, i) == (17, 33) else 1.0,
-            name=f"{'n' * 200}{i}",
-            step=step,
-            nan=int((step, i) == (9, 150)),
-        )
-        for step in range(20)
-        for i in range(200)
-    ]
-    arraycheck("report", write_log(tmp_path, records), "--html", tmp_path / "x.html")
-    assert (tmp_path / "x.html").stat().st_size < 30_000 + 20_000
-    data = data_of(tmp_path / "x.html")
-    assert data["tensors"] == sum(data["merged"]) == 200 > len(data["merged"])
-    assert data["positions"][data["found"].index(1)] == 9 * 200 + 151
-    assert 17 * 200 + 34 in data["positions"]
-    peaks = np.array(data["series"][0]["peak"])
-    assert (peaks.max(), peaks.max(axis=0).argmax()) == (20 * data["perOctave"], 17)
 
 
 def test_an_output_never_replaces_an_input(tmp_path):

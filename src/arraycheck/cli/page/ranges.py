@@ -1,161 +1,144 @@
-"""Each tensor's range of magnitudes, downsampled to what a chart can show.
+"""Each tensor's range of magnitudes, downsampled to what a page can hold.
 
-A log has a record for every operation in every step, which is too many for a page. Here a *tensor*
-is one operation's output over all steps and ranks. If there are still too many, neighbouring
-tensors are merged into groups, and neighbouring steps into buckets. A merged range runs from the
+A log has a record for every operation in every step, which is too many for a page. The table has a
+row for each kind of finding that a tensor has, or else one for its largest record. If there are
+still too many, tensors without a finding are merged with their neighbours into *groups*. Steps are
+merged into *buckets*, except near those that a reader will look for. A merged range runs from the
 least typical magnitude to the greatest peak, so that merging never hides a peak.
 """
 
+import base64
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ...comparing.api import Table
-from ...comparing.logs.runs import RunTable
-from ...comparing.logs.summary import Summary
 from ...core.blocks import HostArray
-from ...logs.columns import Log, factorize, occurrence_index
+from ...logs.columns import factorize, occurrence_index
+from .timeline import Timeline
 
-PER_OCTAVE = 16  # magnitudes are sent as whole numbers: log2 in these units
-_MAX_BUCKETS = 200
-_POINTS_PER_TENSOR = 40  # the chart over steps has at most this many times `limit` points
-
-
-class Magnitudes(NamedTuple):
-    """One run's part of each row. NaN where it has none."""
-
-    peak: HostArray
-    typical: HostArray  # the root mean square, or for Paddle the size of the mean
-    non_finite: HostArray
+MAX_FINDINGS = 50_000  # rows for each kind of finding
+_MAX_BUCKETS, _MIN_BUCKETS = 1000, 10
+# A point is two magnitudes of three bytes each, and a byte of flags. data.js decodes them.
+_POINT_CHARACTERS = 7 * 4 / 3
+_HAS_NAN, _HAS_INF, _HAS_FINDING = 1, 2, 4
+_LEAST_EXPONENT = -324
 
 
-class Timeline(NamedTuple):
-    """Rows in the order of execution."""
+class Selection(NamedTuple):
+    """The rows of the page's table, and the groups of tensors that they stand for."""
 
-    tensor: HostArray  # the same for an operation's output in every step and on every rank
-    step: HostArray
-    found: HostArray  # which rows to highlight: findings, and NaN in both runs
-    sides: list[Magnitudes]
-
-
-def _magnitudes(fields: Callable[..., HostArray], present: HostArray) -> Magnitudes:
-    """Compute the magnitudes of rows, given a function from a field's name to a float64 column."""
-
-    def magnitude(name: str) -> HostArray:
-        column = fields(name)
-        return np.where(present & np.isfinite(column), np.abs(column), math.nan)
-
-    low, high, mean, norm = map(magnitude, ("min", "max", "mean", "norm"))
-    bad = fields("num_nan") + fields("num_inf")
-    with np.errstate(all="ignore"):
-        typical = np.where(np.isnan(norm), mean, norm / np.sqrt(fields("size") - bad))
-    return Magnitudes(np.fmax(low, high), typical, present & (bad > 0))
+    rows: HostArray  # sorted by group
+    group: HostArray  # of every row of the timeline
+    sizes: HostArray  # how many tensors each group has
+    omitted: int  # the rows of findings past `MAX_FINDINGS`
 
 
-def _of_log(log: Log, rows: HostArray) -> Magnitudes:
-    return _magnitudes(lambda name: log[name][rows], rows >= 0)
+def select(timeline: Timeline, limit: int, kept: Sequence[int]) -> Selection:
+    """Choose the table's rows, with at most `limit` for tensors that have no finding.
 
-
-def _tensors(kinds: list[HostArray], streams: list[HostArray], step: HostArray) -> HostArray:
-    """Return each row's tensor. The nth record of a kind in every stream and step shares one."""
-    kind = factorize(*kinds)
-    return factorize(kind, occurrence_index(factorize(kind, *streams, step)))
-
-
-def timeline_of_run(summary: Summary) -> Timeline:
-    """Return the timeline of one run."""
-    log, rows = summary.log, summary.order
-    step, kinds = log["step"][rows], [log[name][rows] for name in ("op", "name", "phase")]
-    tensor = _tensors(kinds, [log.launcher_rank[rows], log.file[rows]], step)
-    return Timeline(tensor, step, log["finding"][rows] != 0, [_of_log(log, rows)])
-
-
-def timeline_of_comparison(table: Table) -> Timeline:
-    """Return the timeline of two runs, or of two checkpoints."""
-    found = (table.codes != 0) | table.both_nan
-    if not isinstance(table, RunTable):
-        everything = np.arange(len(found))
-        columns = table.columns(everything)
-        with np.errstate(over="ignore"):  # of a longdouble
-            sides = [
-                _magnitudes(lambda name, side=side: np.array(columns[side][name], float), present)
-                for side, present in (("a", table.has_a), ("b", table.has_b))
-            ]
-        return Timeline(everything, np.full(len(found), math.nan), found, sides)
-
-    a, b = table.logs
-
-    def either(x: HostArray, y: HostArray) -> HostArray:
-        return np.where(table.has_a, x[table.in_a], y[table.in_b])
-
-    step = either(a["step"], b["step"])
-    kinds = [either(a[f], b[f]) for f in ("op", "name", "phase")]
-    streams = [either(a.launcher_rank, b.launcher_rank), either(a.file, b.file)]
-    tensor = _tensors([*kinds, table.has_a, table.has_b], streams, step)
-    return Timeline(tensor, step, found, [_of_log(a, table.in_a), _of_log(b, table.in_b)])
-
-
-def _encoded(magnitudes: HostArray) -> object:
-    """Return nested lists of logarithms, with "0" for zero and None for nothing."""
-    with np.errstate(all="ignore"):
-        levels = np.round(np.log2(magnitudes) * PER_OCTAVE)
-    encoded = np.where(np.isfinite(levels), levels, 0).astype(np.int64).astype(object)
-    encoded[~np.isfinite(levels)] = None
-    encoded[magnitudes == 0] = "0"
-    return encoded.tolist()
-
-
-def _reduced(pick: np.ufunc, values: HostArray, cells: HostArray, count: int) -> HostArray:
-    """Reduce `values` into `count` cells, given the cell of each. An empty cell is NaN."""
-    result = np.full(count, math.nan)
-    pick.at(result, cells, values)
-    return result
-
-
-def downsample(timeline: Timeline, limit: int) -> tuple[HostArray, dict[str, Any]]:
-    """Return a row to stand for each of at most `limit` tensors, and what the charts draw.
-
-    Where there are more tensors, or many steps, neighbours are drawn as the range that they span.
-    The row is the first that has a finding, or else the one with the largest magnitude.
+    The tensors of the `kept` rows are not merged either.
     """
+    found = np.flatnonzero(timeline.finding)
+    kinds = factorize(timeline.tensor[found], timeline.finding[found])
+    found = np.sort(found[np.unique(kinds, return_index=True)[1]])
+    listed = found[occurrence_index(timeline.finding[found]) < MAX_FINDINGS]
+
     _, firsts = np.unique(timeline.tensor, return_index=True)
-    count = min(len(firsts), limit)
-    # Rank the tensors by their first appearance, and cut that order into `count` groups.
-    group_of_tensor = np.argsort(np.argsort(firsts)) * count // len(firsts)
+    order = np.lexsort((firsts, timeline.is_extra[firsts]))
+    is_alone = np.isin(order, timeline.tensor[[*listed.tolist(), *kept]])
+    others = np.flatnonzero(~is_alone)
+    part = np.arange(len(others)) * min(limit, len(others)) // max(len(others), 1)
+    leader = np.arange(len(order))  # the place in `order` of the first tensor of the same group
+    leader[others] = others[np.searchsorted(part, part)]
+    group_of_tensor = np.empty(len(order), np.int64)
+    group_of_tensor[order] = factorize(leader)
     group = group_of_tensor[timeline.tensor]
+
     peak = np.nan_to_num(np.fmax.reduce([side.peak for side in timeline.sides]))
-    order = np.lexsort((np.where(timeline.found, -math.inf, -peak), group))
-    chosen = order[np.searchsorted(group[order], np.arange(count))]
+    by_peak = np.lexsort((-peak, group))
+    largest = by_peak[np.unique(group[by_peak], return_index=True)[1]]
+    rows = np.concatenate([listed, largest[~np.isin(group[largest], group[listed])]])
+    rows = rows[np.lexsort((rows, group[rows]))]
+    return Selection(rows, group, np.bincount(group_of_tensor), len(found) - len(listed))
 
+
+def over_the_run(timeline: Timeline, selection: Selection) -> list[str]:
+    """Return for each side a point for each group."""
+    return _points(timeline, slice(None), selection.group, len(selection.sizes))
+
+
+def over_steps(
+    timeline: Timeline, selection: Selection, focus: Sequence[float], room: int
+) -> dict[str, object]:
+    """Return the buckets, and for each side a point for each group and bucket.
+
+    The points take at most `room` characters, and there are none if that allows too few buckets.
+    """
     stepped = ~np.isnan(timeline.step)
-    steps, step_number = np.unique(timeline.step[stepped], return_inverse=True)
-    buckets = min(
-        len(steps), _MAX_BUCKETS, _POINTS_PER_TENSOR * limit // count // len(timeline.sides)
+    steps = np.union1d(timeline.step[stepped], [alert.step for _, alert in timeline.alerts])
+    groups = len(selection.sizes)
+    affordable = int(room / _POINT_CHARACTERS / max(groups * len(timeline.sides), 1))
+    has_series = len(steps) > 1 and affordable >= min(len(steps), _MIN_BUCKETS)
+    starts = _bucket_starts(
+        steps, focus, min(affordable, _MAX_BUCKETS) if has_series else _MAX_BUCKETS
     )
-    bucket_of_step = np.arange(len(steps)) * buckets // max(len(steps), 1)
-    cells = group[stepped] * buckets + bucket_of_step[step_number]
-
-    def ranges(
-        side: Magnitudes, rows: HostArray | slice, where: HostArray, shape: tuple[int, ...]
-    ) -> dict[str, object]:
-        size = math.prod(shape)
-        typical = np.where(side.typical > 0, side.typical, math.nan)[rows]
-        return {
-            "peak": _encoded(_reduced(np.fmax, side.peak[rows], where, size).reshape(shape)),
-            "typical": _encoded(_reduced(np.fmin, typical, where, size).reshape(shape)),
-            "bad": np.unique(where[side.non_finite[rows]]).tolist(),
-        }
-
-    return chosen, {
-        "perOctave": PER_OCTAVE,
-        "tensors": len(firsts),
-        "merged": np.bincount(group_of_tensor).tolist(),
-        "ranges": [ranges(side, slice(None), group, (count,)) for side in timeline.sides],
-        "steps": steps[np.searchsorted(bucket_of_step, np.arange(buckets))].tolist(),
-        "stepsMerged": buckets < len(steps),
-        "series": [
-            ranges(s, stepped, cells, (count, buckets)) for s in timeline.sides if buckets > 1
-        ],
+    bucket = np.searchsorted(steps[starts], timeline.step[stepped], side="right") - 1
+    cells = selection.group[stepped] * len(starts) + bucket
+    return {
+        "firstSteps": steps[starts].tolist(),
+        "lastSteps": steps[np.roll(starts, -1) - 1].tolist(),
+        "series": _points(timeline, stepped, cells, groups * len(starts)) if has_series else [],
     }
+
+
+def _bucket_starts(steps: HostArray, focus: Sequence[float], limit: int) -> HostArray:
+    """Return where each bucket starts in `steps`. Half of them are single steps near `focus`."""
+    everything = np.arange(len(steps))
+    if len(steps) <= limit:
+        return everything
+    single = everything[:0]
+    if len(focus):
+        distance = np.abs(everything - np.searchsorted(steps, focus)[:, None]).min(axis=0)
+        nearest = np.argsort(distance, kind="stable")[: limit // 2]
+        single = np.union1d(nearest, nearest + 1)[: limit - 1]
+    even = limit - len(single)
+    starts: HostArray = np.union1d(
+        np.arange(even) * len(steps) // even, single[single < len(steps)]
+    )
+    return starts
+
+
+def _points(timeline: Timeline, rows: HostArray | slice, cells: HostArray, count: int) -> list[str]:
+    """Reduce some rows into `count` cells, given the cell of each, and encode them in base64."""
+    encoded = []
+    for side in timeline.sides:
+        peak, typical = np.full((2, count), math.nan)
+        np.fmax.at(peak, cells, side.peak[rows])
+        np.fmin.at(typical, cells, np.where(side.typical > 0, side.typical, math.nan)[rows])
+        flags = np.zeros(count, np.uint8)
+        for flag, chosen in [
+            (_HAS_NAN, side.has_nan),
+            (_HAS_INF, side.has_inf),
+            (_HAS_FINDING, timeline.finding != 0),
+        ]:
+            flags[cells[chosen[rows]]] |= flag
+        points = np.column_stack([_three_bytes(peak), _three_bytes(typical), flags])
+        encoded.append(base64.b64encode(points.tobytes()).decode())
+    return encoded
+
+
+def _three_bytes(magnitudes: HostArray) -> HostArray:
+    """Encode 0 for nothing, 1 for zero, and from 2 up the numbers of four significant digits.
+
+    That covers all of float64 in less room than float32 would take.
+    """
+    with np.errstate(all="ignore"):
+        level = np.log10(magnitudes)
+        exponent = np.floor(level)
+        digits = np.rint(1000 * 10 ** (level - exponent))
+        codes = 2 + (exponent - _LEAST_EXPONENT) * 9000 + digits - 1000
+    codes = np.where(np.isfinite(codes), codes, magnitudes == 0)
+    low_bytes: HostArray = codes.astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3]
+    return low_bytes
