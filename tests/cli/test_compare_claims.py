@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import arraycheck as ac
+from arraycheck.comparing import thresholds
+from arraycheck.core.formatting import number
 
 from support.command import line, write_log
 
@@ -63,6 +65,12 @@ def test_a_reason_never_quotes_two_equal_numbers(tmp_path):
         for side, low in [("a", -0.5), ("b", -0.50001)]
     )
     assert ac.compare(a, b).first.reason.startswith("the min is -0.5 in a and -0.50001 in b")
+
+
+def test_whole_columns_are_written_as_single_values_are():
+    values = np.append(np.outer([1, 0.99996, -1.2345], 10.0 ** np.arange(-9, 9)), [0, np.nan])
+    assert thresholds.numbers(values) == list(map(number, values.tolist()))
+    assert thresholds.percents(values) == list(map(thresholds.percent, values.tolist()))
 
 
 def test_an_early_drift_does_not_hide_a_later_nan(tmp_path):

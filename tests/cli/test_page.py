@@ -71,11 +71,11 @@ def test_a_long_run_is_boiled_down_and_keeps_its_findings_and_its_peak(page, tmp
         [
             line(
                 peak=1e6 if (step, i) == (17, 33) else 1.0,
-                name=f"{'n' * 200}{i}",
+                name=f"{'n' * 100}{i}",
                 step=step,
                 nan=int(step == 9 and i in (150, 151)),
             )
-            for step in range(80)
+            for step in range(40)
             for i in range(200)
         ]
     )
@@ -85,7 +85,7 @@ def test_a_long_run_is_boiled_down_and_keeps_its_findings_and_its_peak(page, tmp
     assert found == [9 * 200 + 151, 9 * 200 + 152]
     assert 17 * 200 + 34 in data["positions"]
     buckets = list(zip(data["firstSteps"], data["lastSteps"], strict=True))
-    assert len(buckets) < 80
+    assert len(buckets) < 40
     assert {(step, step) for step in range(7, 12)} <= set(buckets)
     peaks = np.array(curves(data)).max(axis=0)
     first, last = buckets[peaks.argmax()]

@@ -55,7 +55,8 @@ def _json(value: object) -> str:
     return str(value) if type(value) is int else json.dumps(value)
 
 
-def _json_floats(column: list[float | None]) -> list[str]:
+def json_floats(column: list[float | None]) -> list[str]:
+    """Write each number as JSON, or null if it is not finite."""
     text = json.dumps(column)[1:-1].replace("-Infinity", "NaN").replace("Infinity", "NaN")
     return text.replace("NaN", "null").split(", ")
 
@@ -68,7 +69,7 @@ def json_lines(columns: ExportColumns) -> list[str]:
             objects = zip(json_lines(column), column["dtype"], strict=True)
             encoded.append([text if dtype else "null" for text, dtype in objects])
         else:
-            encoded.append(_encode_column(_json, _json_floats, column))
+            encoded.append(_encode_column(_json, json_floats, column))
     template = "{" + ", ".join(f'"{name}": %s' for name in columns) + "}"
     return [template % row for row in zip(*encoded, strict=True)]
 

@@ -24,8 +24,10 @@ from ..core.blocks import HostArray
 from ..logs.alerts import LoggedAlert
 from ..logs.columns import COUNTS, REALS, Log
 from ..logs.format import NON_FINITE, Record
+from .exports import json_floats
 
-_BATCH = 4096
+_BATCH = 8192  # rows
+_LINES_PER_TEXT = 32  # so few that a text stays in the CPU's cache, and needs no fresh memory
 _EXACT_POWERS = 22  # float64 holds the powers of ten up to this one exactly
 _POWERS = np.array([float(10**n) for n in range(_EXACT_POWERS + 1)])
 
@@ -34,7 +36,7 @@ def of_run(summary: Summary) -> Iterator[str]:
     """Yield the records in the order of execution, many lines at a time, and then the alerts."""
     for start in range(0, len(summary.order), _BATCH):
         rows = summary.order[start : start + _BATCH]
-        yield _record_grid(summary.log, rows).lines()
+        yield from _record_grid(summary.log, rows).lines()
     for alert in summary.log.alerts:
         yield _alert_line(alert, Record.__slots__)
 
@@ -42,7 +44,7 @@ def of_run(summary: Summary) -> Iterator[str]:
 def of_comparison(table: RunTable) -> Iterator[str]:
     """Yield the rows, many lines at a time, and then the alerts."""
     for start in range(0, len(table.codes), _BATCH):
-        yield _row_grid(table, np.arange(start, min(start + _BATCH, len(table.codes)))).lines()
+        yield from _row_grid(table, np.arange(start, min(start + _BATCH, len(table.codes)))).lines()
     for side, alert in table.alerts:
         yield _alert_line(alert, [field.name for field in dataclasses.fields(Row)], side=side)
 
@@ -63,6 +65,7 @@ class _Grid:
         self._columns: list[HostArray | list[str] | str] = []
         self._pending = "{"
         self._separator = ""
+        self._nulls: list[tuple[HostArray, int, int]] = []  # some rows, and an object's columns
 
     def _add_key(self, key: str) -> None:
         self._pending += f'{self._separator}"{key}": '
@@ -72,7 +75,7 @@ class _Grid:
         self._add_key(key)
         self._pending += "null"
 
-    def add_texts(self, key: str, *parts: HostArray | list[str]) -> None:
+    def add_texts(self, key: str, *parts: HostArray | list[str] | str) -> None:
         """Add a field whose values are already JSON, in one part or several."""
         self._add_key(key)
         self._columns += [self._pending, *parts]
@@ -92,21 +95,19 @@ class _Grid:
 
     def add_objects(self, key: str, inner: "_Grid", present: HostArray) -> None:
         """Add a field of objects, which is null where it is not `present`."""
-        cells = inner._cells("}")
-        cells[~present] = ["null", *[""] * (cells.shape[1] - 1)]
-        self.add_texts(key, *cells.T)
+        self.add_texts(key, *inner._columns, inner._pending + "}")
+        stop = len(self._columns)
+        self._nulls.append((np.flatnonzero(~present), stop - len(inner._columns) - 1, stop))
 
-    def _cells(self, end: str) -> HostArray:
-        cells = np.empty((self._size, len(self._columns) + 1), object)
-        for at, column in enumerate([*self._columns, self._pending + end]):
-            cells[:, at] = column
-        return cells
-
-    def lines(self) -> str:
-        """Return a line for each object, with no newline after the last."""
-        cells = self._cells("}\n").ravel().tolist()
-        cells[-1] = cells[-1].removesuffix("\n")
-        return "".join(cells)
+    def lines(self) -> Iterator[str]:
+        """Yield the objects, a line each, in texts that have no newline at their end."""
+        cells = np.empty((len(self._columns) + 1, self._size), object)
+        for at, column in enumerate([*self._columns, self._pending + "}\n"]):
+            cells[at] = column
+        for rows, start, stop in self._nulls:
+            cells[start, rows], cells[start + 1 : stop, rows] = "null", ""
+        for start in range(0, self._size, _LINES_PER_TEXT):
+            yield "".join(cells[:, start : start + _LINES_PER_TEXT].T.ravel().tolist())[:-1]
 
 
 def _integer(value: float) -> str:
@@ -152,7 +153,7 @@ def _row_grid(table: RunTable, positions: HostArray) -> _Grid:
         grid.add_texts("reason", reasons[1:-1].split("\n"))
     else:
         grid.add_null("reason")
-    grid.add_texts("difference", list(map(_real, table.difference[positions].tolist())))
+    grid.add_texts("difference", json_floats(table.difference[positions].tolist()))
     grid.add_repeating("tolerance", table.tolerance[positions], _real)
     grid.add_null("num_mismatched")
     grid.add_null("worst")
@@ -186,5 +187,6 @@ def _statistics(values: HostArray) -> tuple[HostArray, HostArray]:
     heads, tails = _digit_groups()
     head = heads[high + 10_000 * np.signbit(values)]
     tail = tails[low + 1000 * (shift + _EXACT_POWERS)]
-    head[~exact], tail[~exact] = list(map(_real, values[~exact].tolist())), ""
+    if not exact.all():
+        head[~exact], tail[~exact] = json_floats(values[~exact].tolist()), ""
     return head, tail

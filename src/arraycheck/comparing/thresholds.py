@@ -64,10 +64,34 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%" if 1e-6 <= fraction < 10 else f"{fraction:.2g}"
 
 
+def _texts(template: str, values: HostArray) -> list[str]:
+    return (f"{template}\n" * len(values) % tuple(values.tolist())).splitlines()
+
+
+def numbers(values: HostArray) -> list[str]:
+    """Apply `number` to an array. The usual magnitudes take one formatting call between them."""
+    texts = _texts("%.4g", values)
+    for at in np.flatnonzero(np.abs(values) >= 1e4).tolist():
+        texts[at] = number(float(values[at]))
+    return texts
+
+
+def percents(fractions: HostArray) -> list[str]:
+    """Apply `percent` to an array, in the same way."""
+    texts = _texts("%.3g%%", 100 * fractions)
+    for at in np.flatnonzero(~((fractions >= 1e-6) & (fractions < 10))).tolist():
+        texts[at] = percent(float(fractions[at]))
+    return texts
+
+
+def accepted(tolerance: float, *, given: bool) -> str:
+    """Write what difference was accepted."""
+    return f"where {'rtol allows' if given else 'the dtypes explain'} {percent(tolerance)}"
+
+
 def excess(difference: float, tolerance: float, *, given: bool) -> str:
     """Write a difference beside what was accepted."""
-    source = "rtol allows" if given else "the dtypes explain"
-    return f"off by {percent(difference)}, where {source} {percent(tolerance)}"
+    return f"off by {percent(difference)}, {accepted(tolerance, given=given)}"
 
 
 class SideFacts(NamedTuple):

@@ -33,6 +33,7 @@ _RANK = re.compile(r"\[(?:rank ?|default|[0-9]{1,9},)([0-9]{1,9})\]", re.IGNOREC
 _CUT_SHORT = "it was cut short"
 _OUR_TAG = "[ARRAYCHECK]"  # of an alert, and of a full log's notice
 _AT_EACH_TAG = re.compile(f"(?={re.escape(TAG)}|{re.escape(_OUR_TAG)})").split
+_LAST_BRACKET = len(f"{TAG} [ERROR] in ")  # where a record has it, at the latest
 _RECORDS_TAIL = re.compile(r"\], numel=[0-9]|, (?:line|num_subnormal)=[0-9]+, format=[0-9]").search
 _SIGNS_OF_A_FINDING = (f"{TAG} [E", ", overflows=", f"{ALERT_TAG}kind=n")  # [ERROR], non-finite
 _STEP, _TARGET = map([field.name for field in FIELDS].index, ("step", "target"))
@@ -161,12 +162,13 @@ class _FileReader:
             line = _COLOUR.sub("", line)
         # Processes that share a console may each write a line before either writes its newline.
         entries = [line]
-        if line.rfind(TAG) > 0 or _OUR_TAG in line:
+        is_one_record = line.startswith(TAG) and line.rfind("[") <= _LAST_BRACKET
+        if not is_one_record and (TAG in line or _OUR_TAG in line):
             prefix, *entries = _AT_EACH_TAG(line)
             entries[0] = prefix + entries[0]
         for entry in entries:
             try:
-                if TAG in entry:
+                if is_one_record or TAG in entry:
                     self._read_record(entry)
                 else:
                     self._read_other(entry)

@@ -12,7 +12,9 @@ compared both scaled and unscaled, and the smaller difference counts.
 Everything works on arrays of pairs, since the pairing asks about many candidates in long logs.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -172,7 +174,7 @@ class RecordComparer:
                 reasons[at] = f"a has {count(x.size, 'value')}, and b has {y.size:,}"
             else:
                 reasons[at] = thresholds.underflow_reason(x, y)
-        return list(reasons)
+        return list(reasons.tolist())
 
     def _drift_reasons(self, in_a: HostArray, in_b: HostArray) -> list[str]:
         """Quote the statistic that differs most. Once two runs have parted, every row needs one."""
@@ -180,14 +182,23 @@ class RecordComparer:
         worst = verdict.statistic, np.arange(len(in_a))
         x = self._side(0, in_a).statistics[worst]
         y = self._side(1, in_b).statistics[worst] / verdict.scale
-        given = self._rtol is not None
+        texts_x, texts_y = thresholds.numbers(x), thresholds.numbers(y)
+        for at in itertools.compress(itertools.count(), map(operator.eq, texts_x, texts_y)):
+            texts_x[at], texts_y[at] = thresholds.distinct_texts(float(x[at]), float(y[at]))
+        accepted = {
+            tolerance: thresholds.accepted(tolerance, given=self._rtol is not None)
+            for tolerance in np.unique(verdict.tolerance).tolist()
+        }
         return [
             f"the {_STATISTICS[statistic]} is {u} in a and {v} in b"
-            f"{' unscaled' if scale != 1 else ''}: "
-            f"{thresholds.excess(difference, tolerance, given=given)}"
-            for (u, v), difference, tolerance, statistic, scale in zip(
-                map(thresholds.distinct_texts, x.tolist(), y.tolist()),
-                *(column.tolist() for column in verdict[1:]),
+            f"{' unscaled' if is_scaled else ''}: off by {difference}, {accepted[tolerance]}"
+            for statistic, u, v, is_scaled, difference, tolerance in zip(
+                verdict.statistic.tolist(),
+                texts_x,
+                texts_y,
+                (verdict.scale != 1).tolist(),
+                thresholds.percents(verdict.difference),
+                verdict.tolerance.tolist(),
                 strict=True,
             )
         ]
