@@ -47,6 +47,16 @@ def test_a_failure_is_a_finding(tmp_path, records):
         assert arraycheck("compare", x, y, "--json").objects[-1]["alert"] == "non-finite"
 
 
+def test_runs_with_nothing_in_common_do_not_part_anywhere(tmp_path):
+    a, b = write_log(tmp_path / "a", RECORDS), write_log(tmp_path / "b", [line(nan=1), SPIKE])
+    done = arraycheck("compare", a, b)
+    assert (done.status, words(done)[0]) == (2, "Nothing could be compared")
+    assert ("b 7 spike loss 9 times the usual" in words(done), "no record of" in done.err) == (
+        True,
+        True,
+    )
+
+
 def test_a_failure_that_has_no_record_is_told_beside_other_findings(tmp_path):
     a = write_log(tmp_path / "a", RECORDS)
     b = write_log(tmp_path / "b", [RECORDS[0], line("loss", 2.0, step=10), FAILURE])

@@ -47,12 +47,13 @@ def test_paddles_own_logs():
             f"loss 0.3\n[rank0]: 12:00:01 \x1b[31m{line}\x1b[0m \n" for line in text.splitlines()
         ).encode(),
         lambda text: text.replace("\n", "").encode(),
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         lambda text: text.encode("utf-16-le"),
         lambda text: b"epoch 1\n" + text.replace("\n", "\r\n").encode("utf-16"),
     ],
     ids=[
         *("crlf", "bom", "utf-16", "gzip", "no last newline", "latin-1", "console"),
-        *("on one line", "utf-16 with no mark", "utf-16 appended"),
+        *("on one line", "no-break spaces", "utf-16 with no mark", "utf-16 appended"),
     ],
 )
 def test_a_log_reads_the_same_however_it_was_saved(tmp_path, encode):

@@ -158,6 +158,7 @@ class _FileReader:
             if "\0\0\0\0" in line:
                 self._skip(number, "", "zero bytes stand in place of its text")
             line = line.replace("\0", "")
+        line = line.replace("\N{NO-BREAK SPACE}", " ")  # as in text copied from a web page
         if "\x1b" in line:
             line = _COLOUR.sub("", line)
         # Processes that share a console may each write a line before either writes its newline.

@@ -131,7 +131,7 @@ def _growth(onset: Onset, columns: Columns, *, has_sides: bool) -> str:
     when = "is under way at" if onset.is_first_step else "begins near"
     return (
         f"Growth{where} {when} step {onset.step:.0f}, first seen in "
-        f"{' · '.join(filter(None, parts)) or 'a tensor with no name'}, which goes from "
+        f"{' · '.join(dict.fromkeys(filter(None, parts))) or 'a tensor with no name'}, which goes from "
         f"{number(onset.peak)} to {number(onset.last_peak)} by step {onset.last_step:.0f}"
     )
 

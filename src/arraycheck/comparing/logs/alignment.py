@@ -42,13 +42,13 @@ _ANCHOR_RUN = 3  # the middle one of so many consecutive pairs that agree is an 
 _GAIN_PER_LOSS = (
     4  # realigning must gain more than so many agreeing pairs for each pair that it loses
 )
-_NO_PAIRS = (np.zeros(0, np.int64), np.zeros(0, np.int64))
+NO_PAIRS = (np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 def align(keys: Pairs, value_tokens: ValueTokens, agree: Agree) -> Pairs:
     """Pair items of equal key, in order. Where keys repeat, the values decide between them."""
     sizes = len(keys[0]), len(keys[1])
-    a, b = _fill_gaps(keys, _NO_PAIRS, np.array([[0, sizes[0], 0, sizes[1]]]))
+    a, b = _fill_gaps(keys, NO_PAIRS, np.array([[0, sizes[0], 0, sizes[1]]]))
     all_paired = len(a) == sizes[0] == sizes[1]
     if len(a) and not all_paired:
         for roundings in _STAGES:
@@ -80,7 +80,7 @@ def _realigned(
         return a, b
 
     # Pair by value first, and then by key alone in the gaps that are left.
-    by_value = _NO_PAIRS
+    by_value = NO_PAIRS
     for width, offset, contexts in roundings:
         by_value = _fill_gaps(
             value_tokens(width, offset), by_value, regions[doubtful], contexts, _MAX_LOOKAHEAD

@@ -28,7 +28,7 @@ from ...core.formatting import count
 from ...logs.columns import Log, Vocabulary, execution_order, factorize, positions_by_value
 from ...logs.format import NON_FINITE
 from ..api import FINDINGS, Row, Table
-from .alignment import Pairs, align
+from .alignment import NO_PAIRS, Pairs, align
 from .matching import match, pair_in_order
 from .summary import incompleteness
 from .verdicts import RecordComparer
@@ -56,14 +56,12 @@ class RunTable(Table):
         alerts = [(side, alert) for side, log in sides for alert in log.alerts]
         self.alerts = sorted(alerts, key=lambda pair: pair[1].step)
         self.has_two_precisions = _float_types(self.logs[0]) != _float_types(self.logs[1])
-        in_a = in_b = np.zeros(0, np.int64)
-        if all(map(len, self.logs)):  # a log may hold alerts alone
-            in_a, in_b = _pair_logs(self.logs, comparer)
+        in_a, in_b = _pair_logs(self.logs, comparer)
         self.in_a, self.in_b = in_a, in_b
         self.has_a, self.has_b = in_a >= 0, in_b >= 0
         paired = self.has_a & self.has_b
         no_pair = f"no record of {a} pairs with one of {b}, so nothing was compared; {_WHAT_PAIRS}"
-        if not paired.any() and not alerts:
+        if not paired.any() and not alerts:  # which are worth listing even so
             raise ValueError(no_pair)
 
         self.kinds = np.where(self.has_a, self.logs[0]["op"][in_a], self.logs[1]["op"][in_b])
@@ -201,8 +199,13 @@ def _casts(log: Log) -> HostArray:
 
 
 def _pair_logs(logs: tuple[Log, Log], comparer: RecordComparer) -> Pairs:
-    """Return each row's record in either log, or -1, in the order of execution."""
+    """Return each row's record in either log, or -1, in the order of execution.
+
+    There are no rows if no record pairs.
+    """
     a, b = logs
+    if not (len(a) and len(b)):  # a log may hold alerts alone
+        return NO_PAIRS
     fields = ["op", "size"]
     if a.is_ours.any() == b.is_ours.any():  # Paddle has no phases, and names tensors its own way
         fields += ["name", "phase"]
@@ -232,6 +235,8 @@ def _pair_logs(logs: tuple[Log, Log], comparer: RecordComparer) -> Pairs:
         i, j = (np.concatenate(side) for side in zip(*found, strict=True))
         pieces.append(_stream_rows(stream, (i, j)))
     in_a, in_b = (np.concatenate(side) for side in zip(*pieces, strict=True))
+    if not ((in_a >= 0) & (in_b >= 0)).any():
+        return NO_PAIRS
     if len(pieces) == 1:
         return in_a, in_b
     streams = np.repeat(np.arange(len(pieces)), [len(piece[0]) for piece in pieces])
