@@ -127,11 +127,11 @@ def _growth(onset: Onset, columns: Columns, *, has_sides: bool) -> str:
     parts = [
         columns[name][0] for name in ("name", "operation", "kind", "source") if name in columns
     ]
+    tensor = " · ".join(dict.fromkeys(filter(None, parts))) or "a tensor with no name"
     where = f" in {'ab'[onset.side]}" if has_sides else ""
     when = "is under way at" if onset.is_first_step else "begins near"
     return (
-        f"Growth{where} {when} step {onset.step:.0f}, first seen in "
-        f"{' · '.join(dict.fromkeys(filter(None, parts))) or 'a tensor with no name'}, which goes from "
+        f"Growth{where} {when} step {onset.step:.0f}, first seen in {tensor}, which goes from "
         f"{number(onset.peak)} to {number(onset.last_peak)} by step {onset.last_step:.0f}"
     )
 
