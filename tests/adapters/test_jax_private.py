@@ -247,3 +247,9 @@ def test_the_function_of_a_pure_callback(jax, private):
     [eqn] = jax.make_jaxpr(f)(X).eqns
     [output] = private.function_of_callback(eqn.params)(X, 2 * X)
     np.testing.assert_array_equal(output, 3 * X)
+
+
+def test_whether_a_jitted_function_may_donate(jax, private):
+    asked = [{}, {"donate_argnums": 0}, {"donate_argnames": "x"}]
+    found = [private.may_donate(jax.jit(lambda x: x, **options)) for options in asked]
+    assert found == [False, True, True]

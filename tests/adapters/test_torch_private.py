@@ -240,3 +240,54 @@ def test_the_warning_of_a_compiled_module_about_global_hooks(torch, private):
         pytest.warns(UserWarning, match=private.GLOBAL_HOOKS_WARNING),
     ):
         compiled(torch.ones(1))
+
+
+def test_norms_and_copies_of_many_tensors(torch, private):
+    tensors = [torch.full((4,), 6e4, dtype=torch.float16), torch.tensor([math.nan]).half()]
+    first, second = private.norms(tensors, torch.float32)
+    assert (first.item(), second.isnan().item()) == (12e4, True)
+    targets = [torch.zeros(2), torch.zeros(1)]
+    private.copy_each(targets, [torch.ones(2), torch.ones(1)])
+    assert torch.cat(targets).tolist() == [1, 1, 1]
+
+
+def test_callbacks_run_at_the_end_of_a_backward_pass_in_order(torch, private):
+    x, events = torch.ones((), requires_grad=True), []
+    y = x * 2
+    for name in "ab":
+        y.register_hook(lambda _, n=name: private.at_end_of_backward(lambda: events.append(n)))
+    x.register_post_accumulate_grad_hook(lambda _: events.append("gradient"))
+    y.exp().backward()
+    assert events == ["gradient", "a", "b"]
+
+
+def test_which_optimizers_a_scaler_calls_after_an_overflow(torch, private):
+    made = [torch.optim.Adam([torch.ones(1)], fused=fused) for fused in (False, True)]
+    assert list(map(private.takes_found_inf, made)) == [False, True]
+
+
+def test_the_three_ways_to_compile_a_module(torch, private):
+    plain, in_place, by_forward = (torch.nn.Identity() for _ in range(3))
+    in_place.compile(backend="eager")
+    by_forward.forward = torch.compile(by_forward.forward, backend="eager")
+    modules = [plain, in_place, by_forward, torch.compile(torch.nn.Identity(), backend="eager")]
+    assert list(map(private.has_compiled_forward, modules)) == [False, True, True, True]
+
+
+def test_whether_ranks_may_have_uneven_inputs(torch, private):
+    from torch.distributed.algorithms.join import Join, Joinable
+
+    class Wrapper(Joinable):
+        join_device = join_process_group = None
+
+        def __init__(self):
+            super().__init__()
+
+        def join_hook(self):
+            return None
+
+    wrapper = Wrapper()
+    assert not private.has_uneven_inputs(wrapper)
+    with pytest.raises(ValueError, match="process group"):  # it marks its wrappers first
+        Join([wrapper])
+    assert private.has_uneven_inputs(wrapper)

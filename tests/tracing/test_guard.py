@@ -324,3 +324,18 @@ def test_a_scheduler_is_stepped_once(torch):
 
     expect(failure(ac.guard(f), -torch.ones(1)).origin)
     assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (1, 0.5)
+
+
+@pytest.mark.needs("jax")
+@pytest.mark.parametrize("bad", range(3))
+def test_a_jitted_function_that_fails_after_healthy_calls(jax, bad):
+    @jax.jit
+    def roots(xs):
+        return [jax.numpy.sqrt(x).T for x in xs]  # ORIGIN
+
+    guarded = ac.guard(roots)
+    xs = [np.ones(shape, dtype) for shape, dtype in [((), "f4"), ((3, 5), "f2"), ((70_000,), "f4")]]
+    for _ in range(2):
+        guarded(xs)
+    xs[bad].flat[-1] = -1
+    assert expect(failure(guarded, xs).origin).op == "sqrt"

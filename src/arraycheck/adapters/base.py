@@ -21,6 +21,7 @@ from ..core.readings import Need
 from ..core.stats import Description, Stats
 from ..core.trees import Children
 from ..kernels import cuda, host
+from ..kernels.buffers import Layout
 from .batches import Batch
 from .host_blocks import HostBlocks, blocks_of_view
 
@@ -297,6 +298,13 @@ class Adapter(abc.ABC):
 
     def _is_finite_on_host(self, x: Any) -> bool | None:
         """Say whether a plain array in host memory is finite, or return None for any other."""
+        return None
+
+    def _host_piece(self, x: Any) -> tuple[Layout, Callable[[], int]] | None:
+        """Describe a plain host array as one run of elements, with what waits for its address.
+
+        Many such arrays can be searched for a NaN in one call, in which their order is no matter.
+        """
         return None
 
     def _blocks(self, x: Any, dtype: DType) -> HostBlocks:

@@ -341,6 +341,10 @@ class Hooks:
         """Undo `to_storable`, to give an argument that can take the place of `like`."""
         return self.from_host(values, like)
 
+    def leaves_inputs_alone(self, fn: Any) -> bool:
+        """Whether `fn` is compiled, and can neither change its arguments nor use them up."""
+        return False
+
     def uncompiled(self, fn: Any) -> contextlib.AbstractContextManager[Any] | None:
         """Return a context manager in which `fn` runs as Python, or None if it is not compiled.
 

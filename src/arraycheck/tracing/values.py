@@ -18,6 +18,7 @@ from ..adapters.measure import leaves_of, measure, open_leaves
 from ..core.blocks import HostArray
 from ..core.partial import INF, NAN
 from ..core.stats import Stats
+from ..kernels import cpu
 from ..reporting.allow import KINDS
 from .hooks import Hooks
 
@@ -123,7 +124,7 @@ def surely_finite(tree: Any, known: Container[int] = ()) -> bool:
     """
     # This runs at every call of a watched function, so it does without the paths and ancestors of
     # `trees.walk`. It gives up on a cycle, which the caller's measurement then reports.
-    stack, others, seen = [iter((tree,))], [], False
+    stack, others, pieces, seen = [iter((tree,))], [], [], False
     while stack:
         for x in stack[-1]:
             if type(x) is dict:
@@ -131,6 +132,10 @@ def surely_finite(tree: Any, known: Container[int] = ()) -> bool:
             elif type(x) in (list, tuple):
                 below = iter(x)
             elif id(x) in known:
+                seen = True
+                continue
+            elif (adapter := registry.adapter_for(x)) and (piece := adapter._host_piece(x)):
+                pieces.append(piece)
                 seen = True
                 continue
             elif (is_finite := quick_is_finite(x)) is not None:
@@ -149,6 +154,11 @@ def surely_finite(tree: Any, known: Container[int] = ()) -> bool:
             break
         else:
             stack.pop()
+    # Only now is there a wait, so the walk has overlapped with the computation.
+    if pieces:
+        addresses = [wait() for _, wait in pieces]
+        if cpu.read([layout for layout, _ in pieces], addresses, NAN | INF).finds(NAN | INF):
+            return False
     if not others:
         return seen
     try:  # together, so that a GPU is waited for once

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,8 +19,8 @@ from ...core.errors import UnreadableError
 from ...core.partial import INF, NAN, Partial
 from ...core.stats import Description, Stats
 from ...core.trees import Children
-from ...kernels import cpu, cuda
-from ...kernels.buffers import as_numpy
+from ...kernels import cpu, cuda, settings
+from ...kernels.buffers import Layout, as_numpy
 from .. import dlpack
 from ..base import Adapter, OpenedArray
 from ..host_blocks import HostBlocks
@@ -78,6 +78,14 @@ class ArraysAdapter(Adapter):
     def _is_finite_on_host(self, x: Any) -> bool | None:
         partial = _on_cpu_kernel(x, NAN | INF)
         return None if partial is None else not partial.has(NAN | INF)
+
+    def _host_piece(self, x: Any) -> tuple[Layout, Callable[[], int]] | None:
+        if not _is_concrete(x.__class__) or not settings.kernels_allowed() or x.is_deleted():
+            return None
+        layout = _flat_layout(x.sharding, x.dtype, x.shape)
+        if layout is None:
+            return None
+        return layout, lambda: x.block_until_ready().unsafe_buffer_pointer()
 
     def _shortcut(self, x: Any, wanted: int) -> tuple[Description, Partial] | None:
         partial = _on_cpu_kernel(x, wanted)
@@ -222,6 +230,19 @@ def _is_plain(sharding: "jax.sharding.Sharding", dtype: Any) -> bool:
     one_device = len(sharding.device_set) == 1
     numbers = isinstance(dtype, np.dtype) and dtype.name in DTYPES
     return one_device and sharding.is_fully_addressable and numbers and DTYPES[dtype.name].bits >= 8
+
+
+@functools.lru_cache(4096)
+def _flat_layout(
+    sharding: "jax.sharding.Sharding", dtype: Any, shape: tuple[int, ...]
+) -> Layout | None:
+    """Return the layout of a CPU device's plain array of floats. Its memory has no gaps."""
+    size = math.prod(shape)
+    if not (size and _is_plain(sharding, dtype) and DTYPES[dtype.name].is_float):
+        return None
+    layout = Layout(DTYPES[dtype.name], (size,), (dtype.itemsize,))
+    is_host = next(iter(sharding.device_set)).platform == "cpu"
+    return layout if is_host and cpu.takes(layout) else None
 
 
 def _local_pieces(x: jax.Array) -> dict[tuple[int, ...], jax.Array]:

@@ -204,3 +204,9 @@ def device_count(ctx: LoweringRuleContext) -> int | None:
 def is_in_shard_map(ctx: LoweringRuleContext) -> bool:
     """Whether what is being compiled is the body of a `shard_map`."""
     return hasattr(ctx.module_context.axis_context, "manual_axes")
+
+
+def may_donate(jitted: Any) -> bool:
+    """Whether a jitted function was asked to donate any argument. If that is not known, it may."""
+    info = getattr(jitted, "_jit_info", None)
+    return info is None or bool(info.donate_argnums or info.donate_argnames)

@@ -296,6 +296,10 @@ class JaxHooks(Hooks):
             return jax.random.wrap_key_data(values, impl=jax.random.key_impl(like))
         return self.from_host(values, like)
 
+    def leaves_inputs_alone(self, fn: object) -> bool:
+        # It may write to a `jax.Ref`, but then it is never replayed.
+        return isinstance(fn, type(_copy_all)) and not private.may_donate(fn)
+
     def uncompiled(self, fn: object) -> contextlib.AbstractContextManager[Any] | None:
         return jax.disable_jit() if isinstance(fn, type(_copy_all)) else None
 

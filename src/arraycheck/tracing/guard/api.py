@@ -6,6 +6,7 @@ a snapshot here has the type ``Snapshot | Origin``.
 """
 
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -23,7 +24,7 @@ from ...reporting.options import Level, Options, is_off, resolve
 from ...reporting.report import report
 from .. import results, session, values
 from ..call_state import CallState, Extent
-from ..hooks import describe_fault
+from ..hooks import all_hooks, describe_fault
 from ..origin import Origin
 from . import state_dump
 from .snapshot import Donations, Snapshot
@@ -51,6 +52,10 @@ class _Guard:
         # The copies of the state that no call is using. Calls may nest, or run in several threads.
         self.buffers: list[list[Any]] = []
 
+    @functools.cached_property
+    def _is_pure(self) -> bool:
+        return self.state is None and any(x.leaves_inputs_alone(self.fn) for x in all_hooks())
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the function and check its result."""
         number = None if self.state is None else next(self.calls)
@@ -60,11 +65,18 @@ class _Guard:
         snapshot: Snapshot | Origin | None = None
         covered = settings.covers(steps.current_step()) and check_override.get() is None
         before = StateContents(self.state) if covered and self.state is not None else None
-        if covered and (self.replays or settings.dump_dir is not None):
+        wanted = covered and (self.replays or settings.dump_dir is not None)
+        # Once a pure function has been traced, its start can be recorded after it has failed.
+        is_late = wanted and self.donations.paths is not None and self._is_pure
+        if wanted and not is_late:
             snapshot = self._snapshot(args, kwargs, before)
+
+        def start() -> Snapshot | Origin | None:
+            return self._snapshot(args, kwargs, None) if is_late else snapshot
+
         try:
             with session.unwrapping_failures():
-                result = self._run(args, kwargs, snapshot, settings, number)
+                result = self._run(args, kwargs, start, settings, number)
                 if isinstance(snapshot, Snapshot):
                     snapshot.note_donations()
                 checked, after = result, None
@@ -95,12 +107,12 @@ class _Guard:
                 pending.deliver()
                 measured = opened.measure()
         except NonFiniteError as error:
-            if snapshot is not None and error.origin is None:
-                self._explain_inner_failure(error, snapshot, settings, number)
+            if error.origin is None and (started := start()) is not None:
+                self._explain_inner_failure(error, started, settings, number)
             raise
         else:
             if settings.level in ("overflow", "all") or not measured.ok:
-                self._report(checked, measured, snapshot, settings, number)
+                self._report(checked, measured, start(), settings, number)
             return result
         finally:
             if isinstance(snapshot, Snapshot) and snapshot.state is not None:
@@ -110,7 +122,7 @@ class _Guard:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        snapshot: Snapshot | Origin | None,
+        start: Callable[[], Snapshot | Origin | None],
         settings: Options,
         number: int | None,
     ) -> Any:
@@ -122,7 +134,8 @@ class _Guard:
             from ..locate import exceptions
 
             may_replay = self.replays and self.raised < _MAX_REPLAYS
-            if snapshot is not None and may_replay and exceptions.has_evidence(error):
+            snapshot = start() if may_replay else None
+            if snapshot is not None and exceptions.has_evidence(error):
                 self.raised += 1  # a caller may catch it in every step
                 if (origin := _in_call(_replay(snapshot, error, settings), number)) is not None:
                     exceptions.attach(error, origin)
