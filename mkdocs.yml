@@ -20,6 +20,7 @@ nav:
       - docs/api.md
       - docs/measuring.md
       - docs/reporting.md
+      - docs/monitor.md
       - docs/tracing.md
       - docs/statements.md
       - docs/reasons.md

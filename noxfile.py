@@ -176,8 +176,8 @@ def dask(session):
 
 @_with_project
 def downstream(session):
-    """Test tracing through scikit-learn, Numba, diffrax, NumPyro, PEFT, diffusers and IPython."""
-    _test(session, "downstream", "downstream")
+    """Test tracing through scikit-learn, Numba, diffrax and more, and `monitor` in trainers."""
+    _test(session, "downstream,trainers", "downstream", "trainers")
 
 
 @_with_project
@@ -438,6 +438,6 @@ def bench(session):
     _install(session, "jax", "torch", "paddle", "ecosystem", "transformers", "nvrtc")
     session.install(*(line for line in _requirements("downstream") if _name(line) == "diffrax"))
     _install_project(session)
-    everything = "measure gpu_overhead jit tracing solvers run testing cli".split()
+    everything = "measure gpu_overhead jit tracing solvers run monitor alerts testing cli".split()
     for name in session.posargs or everything:
         session.run("python", f"benchmarks/{name}.py")

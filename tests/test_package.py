@@ -36,10 +36,21 @@ UNNAMED = {
 
 def test_the_public_names():
     assert sorted(ac.__all__) == [
-        *("Adapter", "Comparison", "Fit", "NonFiniteError", "Origin", "Record", "Stats"),
+        *("Adapter", "Alert", "Comparison", "Fit", "Monitor", "NonFiniteError", "Origin", "Record"),
+        "Stats",
         *("__version__", "all_finite", "check", "compare", "configure", "dump", "fits", "flush"),
-        *("guard", "has_inf", "has_nan", "load", "locate", "options", "probe", "read_log", "stats"),
-        *("step", "watch"),
+        *(
+            "guard",
+            "has_inf",
+            "has_nan",
+            "load",
+            "locate",
+            "monitor",
+            "options",
+            "probe",
+            "read_log",
+        ),
+        *("stats", "step", "watch"),
     ]
     assert ac.__version__ == importlib.metadata.version("arraycheck")
 
@@ -185,3 +196,22 @@ def test_the_flax_example():
     assert re.findall(r"step (\d+): skipped", done.stdout) == ["40", "120"]
     first, last = map(float, re.search(r"loss went from (\S+) to (\S+)", done.stdout).groups())
     assert last < first / 10
+
+
+@pytest.mark.needs("flax")
+def test_the_monitored_flax_example():
+    done = run_example("monitor_flax.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("step 130: loss is NaN")
+    assert re.search(r"0 / 0\n.*monitor_flax.py:21, in __call__", done.stdout)
+
+
+@pytest.mark.needs("trainers")  # it needs only PyTorch, whose tests would run it twice
+def test_the_overflow_example():
+    done = run_example("overflow.py")
+    assert done.returncode == 0, done.stderr
+    warned = re.search(r"step (\d+): the output of .* the limit of float16", done.stderr)
+    failed = re.match(r"step (\d+): ", done.stdout)
+    assert int(failed[1]) - int(warned[1]) >= 20
+    assert re.search(r"float16 overflow: .*\n.*overflow.py:2[234], in forward", done.stdout)
+    assert done.stdout.endswith("The weights are finite: True\n")

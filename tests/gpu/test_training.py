@@ -159,3 +159,22 @@ def test_the_shards_of_fsdp_are_not_waited_for(torch, posing, emulator, tmp_path
     finally:
         job.destroy_process_group()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_monitored_step_has_a_fixed_number_of_launches_and_one_wait(torch, posing, emulator):
+    def calls(layers):
+        model, optimizer, tokens = gpt2(torch, layers)
+        found = []
+        with ac.monitor(model, optimizer, every=2):
+            for _ in range(2):
+                emulator.calls.clear()
+                train(model, optimizer, tokens)
+                found.append([call.what for call in emulator.calls if call.what != "upload"])
+            model.lm_head.weight.grad[1, 2] = math.nan
+            assert failure(optimizer.step).stats.kernel == "cuda"
+        return found
+
+    calls(1)  # the kernel tests itself
+    sampled, usual = calls(1)
+    assert calls(2) == [sampled, usual]
+    assert (usual, sampled) == (["launch"] * 2 + ["wait"], ["launch"] * 5 + ["wait"])
