@@ -207,7 +207,8 @@ def test_the_monitored_flax_example():
 
 
 @pytest.mark.needs("trainers")  # it needs only PyTorch, whose tests would run it twice
-def test_the_overflow_example():
+def test_the_overflow_example(tmp_path, monkeypatch):
+    monkeypatch.setenv("ARRAYCHECK_OUTPUT_DIR", str(tmp_path))
     done = run_example("overflow.py")
     assert done.returncode == 0, done.stderr
     warned = re.search(r"step (\d+): the output of .* the limit of float16", done.stderr)
@@ -215,3 +216,11 @@ def test_the_overflow_example():
     assert int(failed[1]) - int(warned[1]) >= 20
     assert re.search(r"float16 overflow: .*\n.*overflow.py:2[234], in forward", done.stdout)
     assert done.stdout.endswith("The weights are finite: True\n")
+
+    command = [sys.executable, "-m", "arraycheck", "report", tmp_path, "--html", tmp_path / "page"]
+    report = subprocess.run(command, capture_output=True, text=True)
+    assert report.returncode == 1
+    assert re.search(
+        rf"{failed[1]}  non-finite .* float16 overflow: .*overflow.py:2", report.stdout
+    )
+    assert "Growth " in (tmp_path / "page").read_text()

@@ -149,7 +149,8 @@ def test_the_table_has_the_bad_tensors_first_and_lists_what_was_passed_over(chec
 
 def test_json_has_the_fields_of_stats_and_the_file(checkpoint):
     row = scanned(checkpoint / "m.safetensors.index.json")[1]["b.weight"]
-    fields = {name for name in dir(ac.Stats) if not name.startswith("_")} - {"leaves", "skipped"}
+    fields = {name for name in dir(ac.Stats) if not name.startswith("_")}
+    fields -= {"leaves", "skipped", "to_dict"}
     assert set(row) == {*fields, "file"}
     assert row["file"] == str(checkpoint / "m-00002-of-00002.safetensors")
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 from ..core import formatting
+from ..core.locations import place_of
 from ..core.stats import Stats
 from ..tracing.origin import Origin
 
@@ -99,6 +100,15 @@ class Failure:
         more = f" and {len(rows) - _MAX_ROWS:,} more" if len(rows) > _MAX_ROWS else ""
         listed = ", ".join(map(str, rows[:_MAX_ROWS]))
         return f"{'row' if len(rows) == 1 else 'rows'} {listed}{more} of the batch"
+
+
+def in_one_line(alert: Alert) -> str:
+    """Write an alert for a table, whose other columns have the step and the rank."""
+    first, *rest = alert.message.partition(": ")[2].split("\n  ")
+    if (origin := alert.origin) is not None:
+        place = f", at {place_of(origin.filename, origin.lineno)}" if origin.filename else ""
+        rest.insert(0, f"Origin{'' if origin.exact else ', not exact'}: {origin.reason}{place}.")
+    return " ".join([f"{first}." if rest else first, *rest])
 
 
 def heading(step: int, rank: int | None) -> str:

@@ -152,7 +152,7 @@ def save_batch(batch: object, step: int) -> list[str]:
         rank=steps.rank(),
         options=options,
     )
-    return [*([f"The batch is saved in {saved.file}"] if saved.file else []), *saved.problems]
+    return [*([f"The batch is saved in {saved.file}."] if saved.file else []), *saved.problems]
 
 
 class Observer:

@@ -17,7 +17,7 @@ from ..logs.alerts import LoggedAlert, write_alert
 from ..logs.format import NON_FINITE, write_line
 from ..reporting import console, steps
 from ..reporting.options import Options
-from .alerts import Alert
+from .alerts import Alert, in_one_line
 
 PREFIX = "arraycheck/"  # of each scalar's name, which must not replace one of the user's
 
@@ -77,7 +77,7 @@ class Outputs:
     def alert(self, alert: Alert, options: Options, *, shown: bool) -> None:
         """Log an alert, and if it is to be `shown`, say it on the console."""
         if options.output_dir is not None:
-            logged = LoggedAlert(alert.kind, alert.step, alert.name, alert.rank, str(alert))
+            logged = LoggedAlert(alert.kind, alert.step, alert.name, alert.rank, in_one_line(alert))
             file = writer.file_name(None, steps.rank())
             self._append(file, [(write_alert(logged), True)], options)
         if shown:

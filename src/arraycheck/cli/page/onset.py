@@ -5,7 +5,8 @@ in which exponential growth is a straight line. A tensor has *grown* if, up to t
 ten times above the geometric mean of its past, ends ten times above anything that it had before the
 onset, and is not slowing down. Many tensors of a healthy run rise far, as a bias that starts at
 zero or Adam's moments do, but ever more slowly. Others take off early in training and stay small,
-so nothing is claimed unless some grown tensor has become large.
+so nothing is claimed unless some grown tensor has become large. Once a monitor has warned of growth,
+which it judges by the limit of the dtype, growth that slows down counts too.
 
 The onset is well before that tenfold level is reached. It is the bend of two straight lines, fitted
 to the steps before. The fit is local, since the start of a run has bends of its own.
@@ -121,6 +122,7 @@ def _growths(timeline: Timeline, side: int, end: float) -> list[_Growth]:
     if not (peaks[rows[lasts[grown]]] > _LARGE).any():
         return []
 
+    is_alerted = any(x.kind == "growth" and x.step <= end for _, x in timeline.alerts)
     found = []
     for i in sorted(np.flatnonzero(grown), key=lambda i: rows[first_high[i]])[:_MAX_FITS]:
         own, high = slice(starts[i], lasts[i] + 1), first_high[i] - starts[i]
@@ -133,7 +135,7 @@ def _growths(timeline: Timeline, side: int, end: float) -> list[_Growth]:
             parts = 2
         if levels[lasts[i]] < levels[own][: bend.at + 1].max() + _TENFOLD:
             continue
-        if not _keeps_pace(steps[own][bend.at :], levels[own][bend.at :], parts):
+        if not (is_alerted or _keeps_pace(steps[own][bend.at :], levels[own][bend.at :], parts)):
             continue
         within = np.flatnonzero(rising[:-1] <= bend.level + 3 * bend.noise + 1e-6)
         clear = starts[i] + max(within.max(initial=0), bend.at) + 1
