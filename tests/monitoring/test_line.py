@@ -56,6 +56,9 @@ def test_under_torch_compile_the_graphs_are_the_same(torch, kit, monitor, given)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings(
+    "ignore:Dynamo does not know.*_thread"
+)  # the engine of --as-accelerator
 def test_a_whole_step_that_is_compiled(torch, kit, monitor):
     model, optimizer = kit.make()
     watching = monitor(model, optimizer, on_failure="skip")
@@ -170,7 +173,7 @@ def test_weights_that_the_last_update_spoilt(torch, monitor):
             model(x).sum().backward()
             optimizer.step()
 
-    assert "the parameter weight already held NaN" in str(failure(train))
+    assert "the parameter weight already holds NaN" in str(failure(train))
 
 
 @pytest.mark.parametrize("layout", ["sequence first", "flattened", "transposed"])

@@ -70,6 +70,13 @@ for kind in ("ddp", "views", "static", "fsdp"):
                     "updates": int(next(iter(job[1].state.values()))["step"]),
                 }
 
+model, optimizer = make("fsdp")
+with ac.monitor(model, optimizer, on_failure="skip") as monitor:
+    batches = loader()
+    batches[1]["x"][6] = 3e38 * rank * model.stem.weight.full_tensor()[0].detach().sign()
+    kit.train(model, optimizer, monitor.steps(batches[:2]))
+found["weight"] = [[x.rank, x.rows, x.name, x.origin.op, x.origin.exact] for x in monitor.alerts]
+
 model, optimizer = make("ddp")
 with ac.monitor(model, optimizer, on_failure="skip") as monitor, Join([model]):
     kit.train(model, optimizer, monitor.steps(loader(kit.FORWARD, at=1)[: 3 + 2 * rank]))
@@ -127,6 +134,10 @@ def test_all_ranks_are_told_which_failed_first(kind, control, with_steps, on_fai
         assert alert[4] == "gate.gain"
     assert first["updates"] == (step if on_failure == "raise" else steps - 1)
     assert first["error"] is None if on_failure == "skip" else first["error"][:2] == [step, 1]
+
+
+def test_an_operation_on_a_weight_that_fsdp_has_freed_since():
+    assert [found["weight"] for found in results()] == [[[1, [6], "stem", "addmm", True]]] * 2
 
 
 def test_ranks_with_uneven_inputs_do_not_wait_for_each_other():

@@ -91,6 +91,11 @@ def test_growth_is_one_alert_with_the_steps_that_are_left(monitor, rate, dtype):
     assert said > len(sizes) / 3
 
 
+def test_one_huge_value_after_a_gentle_rise_is_no_growth(monitor):
+    params = [np.float32([1e24 if step == 70 else 1.01**step]) for step in range(100)]
+    assert alerts_of(monitor(), params=params) == []
+
+
 def test_growth_in_float32(monitor):
     params = [np.float32([1.05**step]) for step in range(500)]
     assert [kind for kind, _, _ in alerts_of(monitor(), params=params)] == ["growth"]
@@ -146,7 +151,7 @@ def test_memory_is_flat(monitor):
 
     tracemalloc.start()
     try:
-        first = memory_after(300)
+        first = memory_after(600)  # by when every window is full
         assert memory_after(1000) - first < 8 * 1000
     finally:
         tracemalloc.stop()

@@ -15,7 +15,7 @@ from . import alerts
 from .alerts import Alert
 from .observing import Observer, not_torch
 from .outputs import Outputs, sink_of
-from .run import Run
+from .run import Raised, Run
 
 if TYPE_CHECKING:
     from .torch.training import Training
@@ -43,7 +43,7 @@ def monitor(
     model : torch.nn.Module, optional
         The model, or a list or dict of them. It may be wrapped by DDP, FSDP2 or `torch.compile`.
     optimizer : torch.optim.Optimizer, optional
-        The optimizer, or a list of them. By default, each that steps the model's parameters.
+        The optimizer, or a list of them. Any other that steps these parameters is attached too.
     scaler : torch.amp.GradScaler, optional
         The loss scaler, whose own overflows are then no failure. Accelerate's is found by itself.
     on_failure : str
@@ -58,7 +58,8 @@ def monitor(
     Returns
     -------
     Monitor
-        It is at work already, and stays so until it is closed.
+        It is at work already. It stays so until it is closed, or neither it nor an optimizer of its
+        own is referred to.
 
     Raises
     ------
@@ -148,7 +149,8 @@ class Monitor:
 
         After a failure, the loop is given that step's batches a second time, and its body runs on
         a tape with no update. Schedulers, the scaler, buffers and the random state are put back
-        afterwards. Anything else that the body does is done twice, such as counting or printing.
+        afterwards. Anything else that the body does is done twice, and an `enumerate` around this
+        counts the extra batches. Under ``"skip"``, use `track` if the loop cannot bear that.
 
         Parameters
         ----------
@@ -158,7 +160,8 @@ class Monitor:
         Returns
         -------
         iterable
-            The same batches. It has a length if `loader` has, and can be gone through as often.
+            The same batches. It has the length and the attributes of `loader`, and can be gone
+            through as often.
 
         Raises
         ------
@@ -277,7 +280,7 @@ class Monitor:
         >>> import arraycheck as ac
         >>> monitor = ac.monitor()
         >>> monitor.observe(loss=0.5)
-        >>> monitor.flush()  # every step so far is sound, so a checkpoint is safe to save
+        >>> monitor.flush()  # all that has been observed is sound
         """
         self._observer.wait()
         if self._training is not None:
@@ -285,7 +288,7 @@ class Monitor:
         self._run.raise_held()
 
     def close(self) -> None:
-        """Do as `flush` does, and remove every hook. The alerts and the counts stay.
+        """Do as `flush` does, check the weights, and remove every hook. The alerts stay.
 
         Raises
         ------
@@ -388,11 +391,29 @@ class _Steps(Generic[T]):
         self._started: Iterator[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
-        return self._each(self._loader)
+        return _Batches(self._each(self._loader))
 
     def __next__(self) -> T:
         self._started = self._started or iter(self)
         return next(self._started)
+
+    def __getattr__(self, name: str) -> Any:
+        """Give the loader's attributes, such as its sampler."""
+        return getattr(vars(self).get("_loader"), name)
+
+
+class _Batches(Iterator[T]):
+    """One pass through a loader, which can go on after it has raised a failure."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items = items
+
+    def __next__(self) -> T:
+        item = next(self._items)
+        if isinstance(item, Raised):
+            del self  # or the traceback would keep the loader's workers alive
+            raise item.error
+        return item
 
 
 class _SizedSteps(_Steps[T]):

@@ -24,6 +24,7 @@ _STRIDES = (1, 8, 64)  # there is a window of every sample, and sparser ones for
 _MIN_SAMPLES = 3
 _HORIZON = 2000  # steps; an overflow that is further off than this is no alert
 _MIN_RISE = 0.5  # doublings, over the window
+_MAX_RISE = 16  # doublings, in one sample; more is an outlier
 # Large is the square root of the limit, from which on a product of two such values overflows. The
 # wide types are taken to have diverged long before that.
 _LARGE_AT_MOST = 2.0**24
@@ -132,6 +133,8 @@ def _trend(key: Key, peak: Peak, samples: list[Sample]) -> Trend | None:
     rises = [later - earlier for earlier, later in itertools.pairwise(heights)]
     total = heights[-1] - heights[0]
     if heights[-1] < max(heights) or total < _MIN_RISE or total - max(rises) < _MIN_RISE / 2:
+        return None
+    if rises[-1] > _MAX_RISE:
         return None
     slopes = [(b - a) / (t - s) for (s, a), (t, b) in itertools.combinations(samples, 2)]
     slope = statistics.median(slopes)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import formatting
 from ..reporting import pending, steps
@@ -36,10 +36,17 @@ class Figures:
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)  # only logged
     # By what they are to the step, and then by name. Only every so many steps have these.
     arrays: dict[str, dict[str, Summary]] = dataclasses.field(default_factory=dict)
+    is_comparable: bool = True  # whether its series can be held against those of other steps
 
     def add_arrays(self, role: str, summaries: Mapping[str, Summary]) -> None:
         """Add arrays of one kind."""
         self.arrays.setdefault(role, {}).update(summaries)
+
+
+class Raised(NamedTuple):
+    """Stands for an error among the batches that a generator yields."""
+
+    error: NonFiniteError
 
 
 class Run:
@@ -81,10 +88,10 @@ class Run:
         }
         if not failed:
             self.skips_in_a_row = 0
-            if spikes := self._spikes.add(figures.series):
-                self._warn(alerts.SPIKE, step, spikes[0].name, _describe_spikes(spikes))
+            if figures.is_comparable and (spikes := self._spikes.add(figures.series)):
+                self.warn(alerts.SPIKE, step, spikes[0].name, _describe_spikes(spikes))
             if peaks and (trends := self._growth.add(step, peaks)):
-                self._warn(alerts.GROWTH, step, trends[0].key[1], _describe_trends(trends))
+                self.warn(alerts.GROWTH, step, trends[0].key[1], _describe_trends(trends))
         scalars = figures.series | figures.scalars | {"skipped": self.skipped}
         for (role, _), peak in peaks.items():
             scalars[f"max_{role}"] = max(scalars.get(f"max_{role}", 0), peak.value)
@@ -141,7 +148,8 @@ class Run:
         self.alerts.append(alert)
         self.outputs.alert(alert, resolve(None), shown=shown)
 
-    def _warn(self, kind: str, step: int, name: str, what: str) -> None:
+    def warn(self, kind: str, step: int, name: str, what: str) -> None:
+        """Give an alert that drops no step."""
         rank = steps.rank()
         message = formatting.printable(f"{alerts.heading(step, rank)}: {what}")
         self.add(Alert(kind, step, name, rank, message), shown=True)

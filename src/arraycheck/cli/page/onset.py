@@ -5,8 +5,8 @@ in which exponential growth is a straight line. A tensor has *grown* if, up to t
 ten times above the geometric mean of its past, ends ten times above anything that it had before the
 onset, and is not slowing down. Many tensors of a healthy run rise far, as a bias that starts at
 zero or Adam's moments do, but ever more slowly. Others take off early in training and stay small,
-so nothing is claimed unless some grown tensor has become large. Once a monitor has warned of growth,
-which it judges by the limit of the dtype, growth that slows down counts too.
+so nothing is claimed unless some grown tensor has become large. Once a monitor has warned of
+growth, which it judges by the limit of the dtype, growth that slows down counts too.
 
 The onset is well before that tenfold level is reached. It is the bend of two straight lines, fitted
 to the steps before. The fit is local, since the start of a run has bends of its own.

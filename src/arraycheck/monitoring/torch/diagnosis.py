@@ -5,11 +5,9 @@ the arguments that its hook kept. Every rank must do the same, or one would wait
 collective of DDP or FSDP. So each choice here is made from what all ranks have been told.
 """
 
-import copy
 import dataclasses
-import gc
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,22 +18,27 @@ from ..observing import leaves_by_path, save_batch
 from . import ranks
 from .recorder import Recorder
 from .replay import Located, Replay, Stage
-from .snapshots import MicroBatch, RandomState
+from .snapshots import MicroBatch, ModelCall, RandomState, Schedules
 from .suspects import Suspect, first_suspect
-from .updates import parameters_of, unwrapped
+from .updates import parameters_of
 from .verdicts import Verdict
 
 T = TypeVar("T")
 
 _CARRIED = "if the loop carries it from step to step, the first run may have left it so"
+_OTHER_ARGUMENTS = "The second run gave the model other arguments, so it could not show the line."
+_READS_AHEAD = (
+    "The loop takes each batch before it is done with the last, so the step cannot be run again; "
+    "for the line, use monitor.track."
+)
 _IN_THE_LOSS = (
     "The model's outputs were finite when it was called again, so the loss function is the "
     "likeliest cause, or else faulty hardware or a race."
 )
 _PASSED = (
     "The step passed when it was run again, with the same batch and random state. That points to "
-    "faulty hardware or a race, unless it depends on something that cannot be rewound: a counter "
-    "or a generator of your own, or torch.compile, which is off in the second run."
+    "faulty hardware or a race, unless it depends on something that cannot be rewound: other data, "
+    "a counter or a generator of your own, or torch.compile, which is off in the second run."
 )
 
 
@@ -58,11 +61,14 @@ class Diagnosis:
         self._optimizers = recorder.optimizers.all
         self._weights = {} if self._model is None else self._model.parameters()
         self._weights |= recorder.optimizers.weights()
-        self.batches = recorder.batches.all()
-        self._calls = [] if self._model is None else self._model.calls.all()
+        self._reads_ahead = recorder.reads_ahead or recorder.is_last_batch_unused()
+        self.batches = [] if self._reads_ahead else recorder.batches.all()
+        self._calls = sorted(recorder.calls.all(), key=lambda call: call.number)
         self._lost_batches = recorder.batches.count > len(self.batches)
+        self._repeated: set[int] = set()  # those that the second run has made alike
         self.replay: Replay | None = None  # while one is running
         self._undo = Undo()  # ends it
+        self._schedules: Schedules | None = None
         self._located: Located | None = None
         self._ran_step = self._ran_model = False
         self._doubts: list[str] = []
@@ -77,7 +83,7 @@ class Diagnosis:
         self._first = first = suspects[self._rank]
         self._peers = sum(one[:3] == first[:3] for one in suspects.values()) - 1
         self.failure = first.failure
-        self.failure.micro_batches = recorder.batches.count or recorder.work.count
+        self.failure.micro_batches = len(self.batches) or recorder.work.count
         is_new = first.micro_batch >= 0  # or it was in the weights, and this step has no line
         self.can_replay = is_new and {one.batches for one in accounts} == {counts[0]} - {0}
         self._can_call = is_new and {one.calls for one in accounts} == {counts[1]} - {0}
@@ -85,11 +91,18 @@ class Diagnosis:
     def _gather(self, own: T) -> list[T]:
         return ranks.gather_objects(own) if self._verdict.world > 1 else [own]
 
+    def wait(self) -> None:
+        """Prepare for a second run that comes after the rest of the loop's body."""
+        self._schedules = Schedules(self._optimizers)
+
     def replayed(self) -> Generator[MicroBatch, None, None]:
         """Yield each micro-batch for its second run, and then take back what that has changed."""
         undo, scale = self._undo, self._verdict.scale
+        self._ran_model = False
         try:
-            _preserve_schedules(self._optimizers, undo)
+            if self._schedules is not None:
+                undo.add(Schedules(self._optimizers).restore)
+                self._schedules.restore()
             if scale is not None:
                 state = self._scaler.state_dict()
                 undo.add(self._scaler.load_state_dict, state)
@@ -110,6 +123,25 @@ class Diagnosis:
         finally:
             undo.run()
 
+    def before_update(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Handle an update of the second run, which is dropped like that of the first."""
+        assert self.replay is not None
+        self.replay.before_update(weights)
+        if self._buffers is not None:  # the loop may be about to save or to average them
+            self._buffers.restore()
+
+    def note_model_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """Handle a call of the model in the second run."""
+        assert self.replay is not None
+        self.replay.note_arguments(args, kwargs)
+        again = ModelCall(module, args, kwargs)
+        self._repeated |= {n for n, call in enumerate(self._calls) if call.is_like(again)}
+
+    def is_located(self) -> bool:
+        """Whether any rank has found an exact origin. It takes a collective."""
+        own = self._located
+        return any(self._gather(own is not None and own.origin.exact and not own.is_from_outside))
+
     def note_error(self, error: Exception) -> None:
         """Note that a second run has raised."""
         self._doubts.append(f"The second run raised {error!r}.")
@@ -123,7 +155,8 @@ class Diagnosis:
             self._undo.add(_reshard, self._model.root)
             replay = self._start()
             for call in self._calls:
-                replay.begin(call.micro_batch, {})
+                batches = self.batches[call.micro_batch : call.micro_batch + 1]
+                replay.begin(call.micro_batch, batches[0].leaves() if batches else {})
                 replay.note_arguments(call.args, call.kwargs)
                 outputs = leaves_by_path(call.repeat(), "output")
                 replay.examine(outputs, Stage.FORWARD, masks_too=False)
@@ -155,15 +188,22 @@ class Diagnosis:
         self._undo.run()
         me = int(torch.distributed.get_rank()) if self._verdict.world > 1 else 0
         rank, located, doubts = self._pool(me if is_alone else None)
-        if located is not None and located.is_from_outside and not self._ran_model:
-            # A loop that carries a state, such as an RNN's, now has the one that the failure left.
-            # The model's own arguments were kept from before that.
+        # A loop that carries a state, such as an RNN's, now has the one that the failure left, and
+        # one with a second source of data has its next batch. The model's own arguments were kept.
+        is_other = self._ran_step and len(self._repeated) < len(self._calls)
+        is_other = is_other if is_alone else any(self._gather(is_other))
+        is_carried = self._ran_step and located is not None and located.is_from_outside
+        if is_carried or (is_other and located is None):
             earlier, self._located = (rank, located), None
+            if is_other and not is_carried:
+                self.batches = []  # they are not what failed
             if not is_alone:
                 self.call_model()
                 rank, located, doubts = self._pool(None)
-            if located is None:
+            if located is None and earlier[1] is not None:
                 rank, located = earlier[0], _doubted(earlier[1], _CARRIED)
+            elif located is None:
+                doubts = [*doubts, _OTHER_ARGUMENTS]
         if located is None:
             self.failure.notes += self._unexplained(is_sure=not (doubts or is_alone))
         else:
@@ -205,9 +245,11 @@ class Diagnosis:
             notes.append(_PASSED)
         elif is_sure and self._ran_model:
             notes.append(_IN_THE_LOSS)
-        if self._lost_batches:
+        if self._reads_ahead:
+            notes.append(_READS_AHEAD)
+        elif self._lost_batches:
             notes.append("The step's batches were too many or too large to keep for a second run.")
-        elif not self.batches:
+        elif not (self.batches or self._ran_step):
             notes.append("For the line, take the batches from monitor.steps(loader).")
         return notes
 
@@ -236,20 +278,6 @@ def _clear_gradients(optimizers: Sequence[torch.optim.Optimizer], undo: Undo) ->
 
     undo.add(clear)
     clear()
-
-
-def _preserve_schedules(optimizers: Sequence[torch.optim.Optimizer], undo: Undo) -> None:
-    """Take back the steps that the loop makes of learning-rate schedulers in the second run."""
-    # An optimizer does not know its schedulers, so they are looked for among all objects.
-    base = torch.optim.lr_scheduler.LRScheduler
-    for scheduler in [x for x in gc.get_objects() if issubclass(type(x), base)]:
-        if any(unwrapped(vars(scheduler).get("optimizer")) is one for one in optimizers):
-            state = {k: copy.copy(v) if type(v) is list else v for k, v in vars(scheduler).items()}
-            undo.add(vars(scheduler).update, state)
-    for group in (group for one in optimizers for group in one.param_groups):
-        undo.add(group.update, dict(group))
-        if isinstance(rate := group.get("lr"), torch.Tensor):
-            undo.add(rate.copy_, rate.clone())
 
 
 def _reshard(root: torch.nn.Module) -> None:

@@ -17,7 +17,6 @@ from ..loss_scale import MAX_OVERFLOWS
 from ..run import Run
 from .diagnosis import Diagnosis
 from .recorder import Recorder
-from .replay import Replay
 from .verdicts import Verdict
 
 _MAX_DIAGNOSES = 10  # under "skip", a job with many bad batches must not pay for one each time
@@ -37,9 +36,10 @@ class Failures:
         """Whether a failure has yet to be reported."""
         return self._waiting is not None
 
-    def replay(self) -> Replay | None:
-        """Return the second run, if one is under way."""
-        return None if self._waiting is None else self._waiting.replay
+    def running(self) -> Diagnosis | None:
+        """Return the failure whose second run is under way, if there is one."""
+        is_running = self._waiting is not None and self._waiting.replay is not None
+        return self._waiting if is_running else None
 
     def add(self, step: int, verdict: Verdict, scaler: Any, *, is_half_made: bool) -> None:
         """Count a failure. Report it now, unless it is to wait for its second run."""
@@ -61,15 +61,23 @@ class Failures:
         recorder.take_back()
         is_due = run.raises or (run.skips_in_a_row == 1 and self._diagnoses < _MAX_DIAGNOSES)
         self._diagnoses += is_due
-        if not (is_due and diagnosis.can_replay):
-            if is_due:
-                diagnosis.call_model()
+        waits = is_due and diagnosis.can_replay
+        # A loop that is to go on should not have its body run twice, if the model alone will do.
+        spares_loop = waits and not run.raises and diagnosis.batches[0].rerun is None
+        if is_due and (spares_loop or not waits):
+            diagnosis.call_model()
+        if not waits or (spares_loop and diagnosis.is_located()):
             self.report()
+        else:
+            diagnosis.wait()
 
     def batches_again(self, loader: object) -> Iterator[object]:
         """Yield the batches of the failure that is waiting, if they are all from this loader."""
         diagnosis = self._waiting
         if diagnosis is not None and all(batch.source is loader for batch in diagnosis.batches):
+            if not self._run.raises:
+                count = formatting.count(len(diagnosis.batches), "more time")
+                self._last_note += f" To find the line, the loop's body was run {count}."
             with contextlib.closing(diagnosis.replayed()) as batches:
                 for batch in batches:
                     yield batch.fresh()

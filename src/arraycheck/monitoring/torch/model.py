@@ -1,4 +1,4 @@
-"""What a monitor knows of the model: names, its last calls, and a sample of its activations.
+"""What a monitor knows of the model: names, its calls, and a sample of its activations.
 
 There is one lasting hook, on the model itself. At a sampled step it adds a hook to each module, and
 takes those off again as the model returns. Under `torch.compile` the hooks do nothing, so the
@@ -24,7 +24,6 @@ from ...instrument.operands import flatten
 from ...instrument.torch.distributed import is_dtensor
 from ..summaries import Summaries
 from .backward_calls import is_capturing
-from .snapshots import Kept, ModelCall
 from .summaries import Collector
 
 # What torch.compile, activation checkpointing and the first FSDP add to a module's path.
@@ -50,15 +49,17 @@ class _Hook:
 class Model:
     """The monitored model.
 
-    `on_call` is given the arguments of each call that records gradients. It returns the micro-batch
-    that the call belongs to, or None to have it ignored.
+    `on_call` is given each call that records gradients, and returns what to call if a backward pass
+    comes through it, or None to have it ignored.
     """
 
     def __init__(
-        self, root: nn.Module, on_call: Callable[[Any, Any], int | None], undo: Undo
+        self,
+        root: nn.Module,
+        on_call: Callable[[nn.Module, Any, Any], Callable[[], None] | None],
+        undo: Undo,
     ) -> None:
         self.root, self._on_call = root, on_call
-        self.calls: Kept[ModelCall] = Kept()
         self.is_sampling = self.wants_exact = False
         self.activations: dict[str, Summaries] = {}  # by the path of the entry that was called
         self.ddp = next((x for x in root.modules() if isinstance(x, _PARALLEL[0])), None)
@@ -91,29 +92,34 @@ class Model:
         is_training = torch.is_grad_enabled() and not tracker.is_bw
         if self._is_running or not is_training or id(module) not in self._entries:
             return
-        if is_jit_tracing() or is_capturing() or (number := self._on_call(args, kwargs)) is None:
+        if is_jit_tracing() or is_capturing():
+            return
+        if (on_use := self._on_call(module, args, kwargs)) is None:
             return
         self._is_running = True
         undo, path = self._running, self._entries[id(module)]
         undo.add(setattr, self, "_is_running", False)
-        undo.register(module.register_forward_hook, _eager(self._leave), always_call=True)
-        self.calls.add(ModelCall(module, args, kwargs, number))
+        leave = _eager(functools.partial(self._leave, [on_use]))
+        undo.register(module.register_forward_hook, leave, always_call=True)
         if self.is_sampling and path not in self.activations:
             self._sample(module, path, undo)
 
-    def _leave(self, *_: object) -> None:
+    def _leave(self, on_use: list[Callable[[], None]], _: object, args: Any, output: Any) -> None:
         self._running.run()
 
-    def forget_calls(self) -> None:
-        """Forget the calls so far, and end one that Ctrl-C cut short."""
-        self._running.run()
-        self.calls.clear()
+        # Until it is used, only the call's graph holds it. So one that is never trained on, as in
+        # a validation pass, is neither kept nor run again.
+        def use(gradients: object) -> None:
+            if on_use:
+                on_use.pop()()
 
-    def keep_calls_of(self, micro_batch: int) -> None:
-        """Forget all calls but those of one micro-batch, which becomes the first."""
-        self.calls.keep([call for call in self.calls.items if call.micro_batch == micro_batch])
-        for call in self.calls.items:
-            call.micro_batch = 0
+        for x in _tensors(output):
+            if x.grad_fn is not None:
+                x.grad_fn.register_prehook(use)
+
+    def end_call(self) -> None:
+        """End a call that Ctrl-C has cut short, if there is one."""
+        self._running.run()
 
     def _sample(self, entry: nn.Module, entry_path: str, undo: Undo) -> None:
         """Read each module's output in the call that is about to run."""
@@ -123,7 +129,7 @@ class Model:
 
         @unobserved
         def note(path: str, module: nn.Module, args: Any, output: Any) -> None:
-            x = _first_tensor(output)
+            x = next((x for x in _tensors(output) if x.ndim), None)
             # A container returns its last child's output, and the child is the better name.
             if x is None or x is last[0]() or path in seen or threading.get_ident() != thread:
                 return
@@ -149,9 +155,9 @@ def _eager(hook: Callable[..., None]) -> Callable[..., None]:
     return eager
 
 
-def _first_tensor(output: Any) -> torch.Tensor | None:
+def _tensors(output: Any) -> list[torch.Tensor]:
     values = list(output.values()) if isinstance(output, dict) else output
-    return next((x for x in flatten(values) if isinstance(x, torch.Tensor) and x.ndim), None)
+    return [x for x in flatten(values) if isinstance(x, torch.Tensor)]
 
 
 def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

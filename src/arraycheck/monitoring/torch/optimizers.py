@@ -19,10 +19,11 @@ class Optimizers:
         self.all: list[torch.optim.Optimizer] = []
         self._named: dict[int, tuple[list[int], dict[str, torch.Tensor]]] = {}
 
-    def add(self, optimizer: torch.optim.Optimizer) -> int:
-        """Add one, and return its number."""
-        self.all.append(optimizer)
-        return len(self.all) - 1
+    def replaced_by(self, optimizer: torch.optim.Optimizer) -> int | None:
+        """Return the one whose place another takes, by having all its parameters or only those."""
+        new = set(map(id, parameters_of(optimizer)))
+        olds = (set(map(id, parameters_of(one))) for one in self.all)
+        return next((n for n, old in enumerate(olds) if old <= new or new <= old), None)
 
     def number_of(self, optimizer: object) -> int | None:
         """Return an optimizer's number, if it is one of these."""

@@ -95,7 +95,7 @@ class OwnGradients:
         for x in leaves:
             if isinstance(x, torch.nn.Parameter) and x.requires_grad and not self._hooked.get(x):
                 self._hooked.put(x, True)
-                hook = functools.partial(outside, _weakly(self._note))
+                hook = functools.partial(outside, weakly(self._note))
                 self._undo.register(x.register_post_accumulate_grad_hook, hook)
 
     def start(self, maybe_in_place: list[torch.Tensor]) -> None:
@@ -122,7 +122,7 @@ class OwnGradients:
             collector.launch()
 
 
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
     """Return a function that calls a method without keeping its object alive."""
     reference = weakref.WeakMethod(method)
 

@@ -1,5 +1,6 @@
 """Recording what leads up to an update: the batches, the model's calls and the backward passes."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..run import Run
 from . import backward_calls, ranks
 from .model import Model
 from .optimizers import Marks, Optimizers
-from .snapshots import Buffers, Kept, MicroBatch
+from .snapshots import Buffers, Kept, MicroBatch, ModelCall
 from .summaries import summarize
 from .verdicts import BackwardPass, Gradients, Work
 
@@ -23,15 +24,19 @@ _MAX_PASSES = 1024  # that are kept for one update
 class Recorder:
     """Holds the `work` since the last decision, and what is needed to take it back."""
 
-    def __init__(
-        self, run: Run, root: Any, on_model_call: Callable[[Any, Any], int | None], undo: Undo
-    ) -> None:
+    def __init__(self, run: Run, root: Any, on_model_call: Callable[..., Any], undo: Undo) -> None:
         self._run = run
         self.model = None if root is None else Model(root, on_model_call, undo)
         self.buffers = None if root is None else Buffers(root)
         self.optimizers = Optimizers(self.model)
         self.work = Work()
         self.batches: Kept[MicroBatch] = Kept()
+        self.calls: Kept[ModelCall] = Kept()  # those that a backward pass has come through
+        # The loop computes on an earlier batch than the last that it took, so batches that are
+        # given again would not land where they did.
+        self.reads_ahead = False
+        # The tensors of the last batch, and of the one before it.
+        self._tensors: list[list[weakref.ref[torch.Tensor]]] = [[], []]
         self.changes_gradients = False  # between the backward pass and the update, as clipping does
         self.is_frozen = False  # the copy of the buffers is being kept for a second run
         self._own = ranks.OwnGradients(self.optimizers.name_of, undo)
@@ -58,6 +63,7 @@ class Recorder:
 
     def note_batch(self, batch: MicroBatch) -> None:
         """Note that a micro-batch is about to run."""
+        self._tensors = [batch.references(), self._tensors[0]]
         self.release_batches()
         self._begin()
         self.batches.add(batch)
@@ -70,13 +76,32 @@ class Recorder:
             self.batches.clear()
             self._are_batches_spent = self._has_begun = False
 
-    def note_model_call(self) -> int:
-        """Note that the model is about to run, and return the micro-batch that the call is for."""
+    def note_model_call(
+        self, module: torch.nn.Module, args: Any, kwargs: Any
+    ) -> Callable[[], None]:
+        """Note that the model is about to run. Return what to call if that is trained on."""
         assert self.model is not None
         self._begin()
         self.model.is_sampling = self._run.is_sampled()
         self.model.wants_exact = self._run.wants_records()
-        return self._micro_batch()
+        call, batch = ModelCall(module, args, kwargs), next(reversed(self.batches.items), None)
+        given = {id(x) for x in (*args, *kwargs.values()) if x is not None}
+        current, earlier = (given & {id(x()) for x in some} for some in self._tensors)
+        is_stale = bool(earlier and not current)
+
+        def use() -> None:
+            kept = self.batches.items
+            is_kept = batch in kept and len(kept) == self.batches.count
+            call.micro_batch = kept.index(batch) if batch and is_kept else self.work.count
+            self.reads_ahead |= is_stale
+            self.calls.add(call)
+
+        return use
+
+    def is_last_batch_unused(self) -> bool:
+        """Whether the model's calls are known, and none was on the last batch that was taken."""
+        calls = self.calls.all() if self.batches.count else []
+        return bool(calls) and max(call.number for call in calls) < self._at_batch
 
     def _begin(self) -> None:
         if not (self._has_begun or self.is_frozen) and self.buffers is not None:
@@ -122,8 +147,7 @@ class Recorder:
 
     def _abandon(self) -> None:
         """Forget the backward passes so far, whose gradients the loop has thrown away."""
-        if self.model is not None:
-            self.model.keep_calls_of(self._micro_batch())
+        self.calls.clear()
         self.batches.keep(self.batches.items[-1:])
         self.work = Work(observations=self.work.observations[self.work.observed :])
         self.count_unused(True)
@@ -152,6 +176,7 @@ class Recorder:
             if not self._has_begun:  # no hook tells when this model's steps start
                 self.buffers.save(is_certain=False)
         if self.model is not None:
-            self.model.forget_calls()
+            self.model.end_call()
+        self.calls.clear()
         self.work, self._has_begun, self._are_batches_spent = Work(), False, True
         self._at_decision = private.next_node_number()

@@ -8,7 +8,7 @@ finds nothing there, and before clipping, which spreads it over all the gradient
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ import torch
 from ...adapters.torch.unobserved import unobserved
 from ...core.stats import Stats
 from ...core.undo import Undo
+from ...instrument.torch.distributed import is_dtensor
 from ...instrument.torch.hooks import HOOKS
 from ...instrument.torch.optimizers import local_part
 from ...reporting.check import check_override
@@ -23,7 +24,7 @@ from ...reporting.options import resolve
 from ...tracing import frames, session, values
 from ...tracing.call_state import Leaf
 from ...tracing.hooks import Hooks, OpCall, describe_fault
-from ...tracing.locate.provenance import BadInput, Lead, Node, OpOutput, Provenance
+from ...tracing.locate.provenance import BadInput, KeptOperand, Lead, Node, OpOutput, Provenance
 from ...tracing.locate.starts import Searches
 from ...tracing.locate.tape import Tape
 from ...tracing.origin import Origin
@@ -61,11 +62,24 @@ class _RowTape(Tape):
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
         self.rows = Rows()
-        self.is_done = False
+        self.is_done = self.is_sharded = False
         self.bad_rows: dict[tuple[Node, int], dict[str, tuple[int, ...] | None]] = {}
 
     def wants(self) -> bool:
         return super().wants() and not self.is_done
+
+    def keep(
+        self, hooks: Hooks, arrays: Sequence[Any], copies: Container[int] = ()
+    ) -> list[KeptOperand] | None:
+        """Under FSDP, copy what is not the batch's: a weight's memory is freed after its use."""
+        if not self.is_sharded:
+            return super().keep(hooks, arrays, copies)
+        weights = [
+            isinstance(x, torch.Tensor) and at not in copies and self.rows.axis_of(x) is None
+            for at, x in enumerate(arrays)
+        ]
+        kept = [hooks.copy(x) if copied else x for x, copied in zip(arrays, weights, strict=True)]
+        return super().keep(hooks, kept, {i for i, x in enumerate(weights) if x or i in copies})
 
     def after(self, call: OpCall, outputs: Sequence[Any]) -> None:
         self.rows.note(call, outputs)
@@ -116,6 +130,7 @@ class Replay:
         self.has_run = False  # a backward pass
         self.follows_gradients = True
         undo.add(tape.close)
+        tape.is_sharded = any(is_dtensor(type(x)) for x in weights.values())
         state = dict(weights)
         if model is not None:
             tape.models = [model.root]

@@ -7,6 +7,8 @@ of what is small.
 import collections
 import contextlib
 import copy
+import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -17,13 +19,14 @@ from ...adapters import libraries
 from ...adapters.torch import private
 from ...adapters.torch.batches import PLAIN, find_memory
 from ...adapters.torch.unobserved import device_types, unobserved
-from ...core.trees import MAX_DEPTH
+from ...core.trees import MAX_DEPTH, join
 from ...instrument.operands import map_leaves
 from ...instrument.torch.distributed import local_forward
 from ...instrument.torch.hooks import HOOKS
 from ...tracing import values
 from ...tracing.guard.snapshot import PYTHON_RANDOM
 from ..observing import leaves_by_path
+from .updates import unwrapped
 
 T = TypeVar("T", "MicroBatch", "ModelCall")
 
@@ -45,6 +48,27 @@ class RandomState:
         """Put it back."""
         for source, state in self._saved:
             source.restore(state)
+
+
+class Schedules:
+    """The state of some optimizers' learning rates and schedulers, taken only at a failure."""
+
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        # An optimizer does not know its schedulers, so they are looked for among all objects.
+        base, ids = torch.optim.lr_scheduler.LRScheduler, set(map(id, optimizers))
+        found = [vars(x) for x in gc.get_objects() if issubclass(type(x), base)]
+        tables = [own for own in found if id(unwrapped(own.get("optimizer"))) in ids]
+        groups = [group for one in optimizers for group in one.param_groups]
+        self._tables = [(table, dict(table)) for table in (*tables, *groups)]
+        rates = [group.get("lr") for group in groups]
+        self._rates = [(x, x.clone()) for x in rates if isinstance(x, torch.Tensor)]
+
+    def restore(self) -> None:
+        """Put it back."""
+        for table, earlier in self._tables:
+            table.update(earlier)
+        for rate, earlier in self._rates:
+            rate.copy_(earlier)
 
 
 def _versions(tensors: list[torch.Tensor]) -> list[int | None]:
@@ -107,6 +131,10 @@ class MicroBatch:
         except (TypeError, ValueError):
             return {}
 
+    def references(self) -> list[weakref.ref[torch.Tensor]]:
+        """Return its tensors, without keeping them alive."""
+        return list(map(weakref.ref, self._tensors))
+
     def has_changed(self) -> bool:
         """Whether the loop has written to one of its tensors."""
         return self._versions != _versions(self._tensors)
@@ -136,8 +164,9 @@ class ModelCall:
     """A call of the model, which can be made again if it took only tensors and constants."""
 
     @unobserved
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any, micro_batch: int) -> None:
-        self.module, self.micro_batch, self.random = module, micro_batch, RandomState()
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.module, self.random = module, RandomState()
+        self.number, self.micro_batch = private.next_node_number(), 0
         self._tensors: list[torch.Tensor] = []
         self._is_plain = True
         self.args, self.kwargs = map_leaves((args, kwargs), self._keep)
@@ -160,6 +189,15 @@ class ModelCall:
     def arguments(self) -> dict[object, object]:
         """Return its arguments, by position or by keyword."""
         return {**dict(enumerate(self.args)), **self.kwargs}
+
+    @unobserved
+    def is_like(self, other: "ModelCall") -> bool:
+        """Whether another call has tensors of the same values."""
+        return len(self._tensors) == len(other._tensors) and all(
+            _key(x) == _key(y) and bool(((x == y) | ((x != x) & (y != y))).all())
+            for x, y in zip(self._tensors, other._tensors, strict=True)
+            if type(x) in PLAIN and x.layout is torch.strided and not x.is_nested
+        )
 
     def can_repeat(self) -> bool:
         """Whether its arguments are all at hand as they were."""
@@ -232,6 +270,13 @@ class Buffers:
                 self._groups = [[i for i, key in enumerate(keys) if key[:2] == k] for k in kinds]
             for group in self._groups if keys else ():
                 private.copy_each([self._copies[i] for i in group], [tensors[i] for i in group])
+
+    def copies(self) -> dict[str, torch.Tensor]:
+        """Return the copies of those that are floats, by path."""
+        paths = {id(module): path for path, module in self._root.named_modules()}
+        pairs = zip(self._places, self._copies if self._keys else (), strict=False)
+        named = {join(paths.get(id(module)), name): x for (module, name), x in pairs}
+        return {path: x for path, x in named.items() if x.is_floating_point()}
 
     @unobserved
     def restore(self) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...core import formatting
 from ...reporting import steps
 from ...tracing import values
 from ..alerts import Failure
@@ -41,20 +42,14 @@ def first_suspect(
     def of_gradients(bad: list[str], one: Summary, at: int | None, *, is_shared: bool) -> Suspect:
         what = describe(f"the gradient of {bad[0]}", one)
         if bad[1:]:
-            what += f", and so {'does' if len(bad) == 2 else 'do'} {len(bad) - 1:,} more"
+            what += f", and {formatting.count(len(bad) - 1, 'other gradient')} failed too"
         found = suspect(what, bad[0], weights[bad[0]].grad, at, Stage.BACKWARD, is_shared=is_shared)
         if one.stats is not None:  # from before any clipping
             found.failure.stats = one.stats
         return found
 
-    for name, x in weights.items():
-        s = values.try_measure(x)
-        # A -Inf may be a mask.
-        if s is not None and (s.num_nan or s.num_posinf):
-            what = f"the parameter {name} already held {'NaN' if s.num_nan else 'Inf'} at the start"
-            found = suspect(what, name, weights[name], None, Stage.FORWARD)
-            found.failure.notes.append("So the last update made it, or it was loaded that way.")
-            return found._replace(micro_batch=-1)
+    if (spoilt := spoilt_weight(step, weights)) is not None:
+        return Suspect(False, -1, Stage.FORWARD, spoilt)
 
     # With a scaler, gradients that overflow beside a loss that failed are no evidence.
     reads_gradients = verdict.scale is None or verdict.is_loss_finite
@@ -84,8 +79,20 @@ def first_suspect(
             return Suspect(False, one.micro_batch, Stage.BACKWARD, failure)
     for observation in work.observations:
         if (observed := observation.failure(step)) and (observation.has_bad_loss() or not shared):
-            return Suspect(False, work.count, Stage.FORWARD, observed)
+            stage = Stage.FORWARD if observation.has_bad_loss() else Stage.LATER
+            return Suspect(False, work.count, stage, observed)
     return shared
+
+
+def spoilt_weight(step: int, weights: Mapping[str, torch.Tensor]) -> Failure | None:
+    """Describe the first parameter that is not finite, if one is not. A -Inf may be a mask."""
+    for name, x in weights.items():
+        s = values.try_measure(x, name)
+        if s is not None and (s.num_nan or s.num_posinf):
+            what = f"the parameter {name} already holds {'NaN' if s.num_nan else 'Inf'}"
+            note = "So an earlier update made it from finite gradients, or it was loaded that way."
+            return Failure(step, steps.rank(), what, name, s, notes=[note])
+    return None
 
 
 def _in_backward_order(

@@ -17,20 +17,25 @@ from ...adapters.torch import private
 from ...adapters.torch.uncompiled import outside
 from ...adapters.torch.unobserved import unobserved
 from ...core.undo import Undo
+from ...instrument.torch.optimizers import is_inside_step
 from ...reporting.errors import NonFiniteError
-from .. import outputs
+from ...reporting.options import resolve
+from .. import alerts, outputs
 from ..observing import Observation, leaves_by_path
-from ..run import Figures, Run
+from ..run import Figures, Raised, Run
 from ..summaries import Summaries
 from . import backward_calls, verdicts
 from .failures import Failures
+from .ranks import weakly
 from .recorder import Recorder
-from .replay import Stage
+from .replay import Replay, Stage
 from .snapshots import MicroBatch
 from .summaries import summarize
-from .updates import Gate, around_scaled_steps, parameters_of
+from .suspects import spoilt_weight
+from .updates import Gate, around_scaled_steps, has_gate, parameters_of
 from .verdicts import Gradients, Outcome, Verdict
 
+_BUFFER = "buffer"
 _MAX_OBSERVATIONS = 1024  # that are kept for one update
 
 
@@ -55,33 +60,43 @@ class Training:
         self._step, self._last_step = _Step(), _Step()
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._scaled: tuple[int, bool] | None = None  # in `scaler.step`: whose, and if it may step
-        self._adopts, self._is_attached = not optimizers, True
+        self._is_attached = True
+        self._gates: dict[int, Undo] = {}
         self._observed_steps = 0  # that `observe` has counted, while no optimizer was known
-        for optimizer in optimizers:
-            self._attach(optimizer)
-        if self._adopts:
-            self._undo.register(
-                register_optimizer_step_pre_hook, lambda *x: outside(self._find, *x)
-            )
+        self._input_bytes = 0  # of the last update
+        self._spoilt_buffers: set[str] = set()
+        for number, optimizer in enumerate(optimizers):
+            self._attach(optimizer, number)
+        # An optimizer that was given keeps its monitor alive. With none, this hook has to.
+        find = weakly(self._find) if optimizers else self._find
+        self._undo.register(register_optimizer_step_pre_hook, lambda *x: outside(find, *x))
         if self._scaler is not None:
             self._recorder.changes_gradients = True
             around_scaled_steps(scaler, self._scaled_step, self._undo)
         self._undo.add(backward_calls.unsubscribe, id(self))
         backward_calls.subscribe(self)
 
-    def _attach(self, optimizer: torch.optim.Optimizer) -> None:
-        number = self._optimizers.add(optimizer)
-        Gate(optimizer, lambda again: self._allows(number, again=again), self._undo)
+    def _attach(self, optimizer: torch.optim.Optimizer, number: int) -> None:
+        if number not in self._gates:
+            self._gates[number] = Undo()
+            self._undo.add(self._gates[number].run)
+        self._gates[number].run()
+        self._optimizers.all[number : number + 1] = [optimizer]
+        Gate(optimizer, lambda again: self._allows(number, again=again), self._gates[number])
 
     def _find(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Attach an optimizer of the model's, if none was given. Its own hooks run after this."""
-        model = self._recorder.model
-        if self._adopts and model is not None and self._optimizers.number_of(optimizer) is None:
-            new = set(map(id, parameters_of(optimizer))) - self._optimizers.ids()
-            if not new.isdisjoint(map(id, model.root.parameters())):
-                self._attach(optimizer)
-                self._run.step -= self._observed_steps  # those were part of this one
-                self._observed_steps = 0
+        """Attach any other optimizer that updates our parameters. Its own hooks run after this."""
+        optimizers, model = self._optimizers, self._recorder.model
+        if optimizers.number_of(optimizer) is not None or (optimizers.all and has_gate(optimizer)):
+            return
+        ours = optimizers.ids().union(map(id, () if model is None else model.root.parameters()))
+        if ours.isdisjoint(map(id, parameters_of(optimizer))):
+            return
+        if not any(map(is_inside_step, optimizers.all)):  # as ZeRO calls an optimizer of its own
+            replaced = optimizers.replaced_by(optimizer)
+            self._attach(optimizer, len(optimizers.all) if replaced is None else replaced)
+            self._run.step -= self._observed_steps  # those were part of this one
+            self._observed_steps = 0
 
     def has_optimizer(self) -> bool:
         """Whether updates are what ends a step."""
@@ -100,17 +115,24 @@ class Training:
             if not is_alone:
                 self._failures.flush()
             self._failures.report(is_alone=is_alone)
-            for observation in [] if work.passes else work.observations:  # no update will come
-                if (failure := observation.failure(self._run.step)) is not None:
-                    self._run.count_skip()
-                    if (error := self._run.fail(failure)) is not None:
-                        raise error
+            # No later step will come upon these.
+            step, observations = self._run.step, [] if work.passes else work.observations
+            found = [observation.failure(step) for observation in observations]
+            if self._last_step.verdict and not (is_alone or self._last_step.has_failed):
+                found.append(spoilt_weight(step, self._optimizers.weights()))
+            if (failure := next(filter(None, found), None)) is not None:
+                self._run.count_skip()
+                if (error := self._run.fail(failure)) is not None:
+                    raise error
         finally:
             self._is_attached = False
             self._undo.run()
 
     def steps(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """Yield each batch, and those of a step that has failed a second time."""
+        """Yield each batch, and those of a step that has failed a second time.
+
+        An error is yielded as `Raised`. Raising it here would end a loop that means to go on.
+        """
         failures = self._failures
         failures.loaders.append(loader)
         try:
@@ -118,7 +140,10 @@ class Training:
                 self.track(batch, loader, None)
                 yield batch
                 yield from failures.batches_again(loader)
-                failures.flush()
+                try:
+                    failures.flush()
+                except NonFiniteError as error:
+                    yield Raised(error)
         except GeneratorExit:
             failures.report_later()
             raise
@@ -128,26 +153,30 @@ class Training:
 
     def track(self, batch: object, source: object, rerun: Callable[[Any], object] | None) -> None:
         """Note that a micro-batch is about to run."""
-        if self._is_attached and self._failures.replay() is None:
+        if self._is_attached and self._failures.running() is None:
             self._failures.flush()
             self._recorder.note_batch(MicroBatch(batch, source, rerun))
 
-    def _on_model_call(self, args: Any, kwargs: Any) -> int | None:
-        if (replay := self._failures.replay()) is not None:
-            replay.note_arguments(args, kwargs)
+    def _on_model_call(self, module: Any, args: Any, kwargs: Any) -> Callable[[], None] | None:
+        if (diagnosis := self._failures.running()) is not None:
+            diagnosis.note_model_call(module, args, kwargs)
             return None
-        return self._recorder.note_model_call()
+        return self._recorder.note_model_call(module, args, kwargs)
+
+    def _replay(self) -> Replay | None:
+        diagnosis = self._failures.running()
+        return None if diagnosis is None else diagnosis.replay
 
     @unobserved
     def before_backward(self, roots: list[torch.Tensor]) -> Callable[[], None] | None:
         """Prepare for a backward pass, and return what to call after it."""
-        after = (self._failures.replay() or self._recorder).before_backward(roots)
+        after = (self._replay() or self._recorder).before_backward(roots)
         return None if after is None else unobserved(after)
 
     def observe(self, named: Mapping[str, object]) -> None:
         """Add arrays to the step that is under way, or if none is, to the one that has ended."""
         run, last, observations = self._run, self._last_step, self._recorder.work.observations
-        if (replay := self._failures.replay()) is not None:
+        if (replay := self._replay()) is not None:
             for name, tree in named.items():
                 replay.examine(leaves_by_path(tree, name), Stage.LATER)
         elif self._recorder.has_begun() or self._step.stepped or last.verdict is None:
@@ -188,8 +217,8 @@ class Training:
         """Return whether an optimizer may update. `again` is for a closure's later calls."""
         if self._scaled is not None and self._scaled[0] == number:
             return self._scaled[1]
-        if (replay := self._failures.replay()) is not None:
-            replay.before_update(self._optimizers.weights(number))
+        if (diagnosis := self._failures.running()) is not None:
+            diagnosis.before_update(self._optimizers.weights(number))
             return False
         self._run.raise_held()
         if again:
@@ -220,7 +249,7 @@ class Training:
 
     def _allows_evaluation(self, number: int) -> bool:
         """Decide on a later evaluation of a closure. Its step has been counted with the first."""
-        verdict = self._measure(number, [])
+        verdict = self._measure(number, {})
         if verdict.outcome is not Outcome.FAILED:
             self._recorder.reset()
             return True
@@ -239,9 +268,7 @@ class Training:
                 verdict.outcome, verdict.world = Outcome.FAILED, 1
         else:
             sampled = self._sample() if run.is_sampled() else {}
-            step.verdict = verdict = self._measure(
-                number, [x for xs in sampled.values() for x in xs]
-            )
+            step.verdict = verdict = self._measure(number, sampled)
             overflowed = verdict.outcome is Outcome.OVERFLOW
             self._recorder.count_unused(overflowed and self._scaler is None)
             if verdict.scale is not None and verdict.outcome is not Outcome.FAILED:
@@ -265,11 +292,13 @@ class Training:
             if outputs.WEIGHT not in self._step.figures.arrays:
                 weights = summarize(self._optimizers.weights(), exact=self._run.wants_records())
                 sampled[outputs.WEIGHT] = [weights]
+                if (buffers := self._recorder.buffers) is not None:
+                    sampled[_BUFFER] = [summarize(buffers.copies())]
         except (TypeError, ValueError) as error:
             self._run.outputs.warn_once("weights", f"the weights are not watched: {error}")
         return sampled
 
-    def _measure(self, number: int, others: list[Summaries]) -> Verdict:
+    def _measure(self, number: int, sampled: dict[str, list[Summaries]]) -> Verdict:
         recorder, optimizers = self._recorder, self._optimizers
         work, exact = recorder.work, self._run.wants_records()
         covered = sorted({number, *work.touched})
@@ -281,7 +310,8 @@ class Training:
         verdict = verdicts.decide(
             work,
             final,
-            others,
+            sampled.get(outputs.WEIGHT, [Summaries()])[0],
+            [x for role, several in sampled.items() if role != outputs.WEIGHT for x in several],
             optimizers=len(optimizers.all),
             scale=scale,
             is_scaled=scale is not None or hasattr(optimizers.all[number], "found_inf"),
@@ -300,6 +330,12 @@ class Training:
             figures.series[_series("loss", number)] = verdict.loss
         if verdict.scale is not None:
             figures.scalars["loss_scale"] = verdict.scale
+        # The few examples at the end of an epoch give a loss and a norm that are rightly unusual.
+        size = sum(call.nbytes for call in self._recorder.calls.items)
+        figures.is_comparable &= 4 * size >= self._input_bytes
+        self._input_bytes = size if len(self._optimizers.all) == 1 else 0
+        for buffers in sampled.pop(_BUFFER, []):
+            self._check_buffers(buffers)
         for role, several in sampled.items():
             for summaries in several:
                 figures.add_arrays(role, summaries.read())
@@ -312,10 +348,22 @@ class Training:
         for observation in self._recorder.work.observations:
             observation.add_to(figures)
         # A scaler may not have unscaled them yet, and their size is then its own doing.
-        if has_failed or (is_sampled and verdict.scale is None):
-            for read in verdict.final.values():
-                found = read.summaries.read() if is_sampled else read.summaries.bad()
-                figures.add_arrays(outputs.GRADIENT, found)
+        for n, read in verdict.final.items():
+            if is_sampled and (has_failed or verdict.scale is None):
+                figures.add_arrays(outputs.GRADIENT, read.summaries.read())
+            elif has_failed and resolve(None).output_dir is not None:
+                exact = Gradients(self._optimizers.weights(n), exact=True)
+                figures.add_arrays(outputs.GRADIENT, exact.summaries.bad())
+
+    def _check_buffers(self, buffers: Summaries) -> None:
+        """Warn of a NaN that was left by a step that the loop or a scaler has dropped."""
+        model = self._recorder.model
+        bad = [path for path, one in buffers.bad().items() if one.bad == "NaN"]
+        if model is not None and not self._spoilt_buffers.issuperset(bad):
+            self._spoilt_buffers.update(bad)
+            name = model.clean(bad[0])
+            what = f"the buffer {name} holds NaN, which a checkpoint or an evaluation would get"
+            self._run.warn(alerts.NON_FINITE, self._run.step, name, what)
 
     def _end_step(self) -> None:
         run, step = self._run, self._step

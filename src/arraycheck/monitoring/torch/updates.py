@@ -7,6 +7,7 @@ gradients until the step returns. To a scheduler and to a loss scaler, the step 
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -17,6 +18,8 @@ from ...adapters.torch.uncompiled import outside
 from ...core.undo import Undo
 from ...instrument.torch.optimizers import is_inside_step
 from .backward_calls import is_capturing
+
+_gated: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -32,6 +35,11 @@ def unwrapped(optimizer: Any) -> Any:
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """Return what it updates now. Groups may be added at any time."""
     return [x for group in optimizer.param_groups for x in group["params"]]
+
+
+def has_gate(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether some monitor has attached this optimizer."""
+    return optimizer in _gated
 
 
 class Gate:
@@ -52,6 +60,8 @@ class Gate:
         self._has_asked = self._is_dropped = False
         self._restore = Undo()
         self._rewind: Callable[[], None] | None = None
+        undo.add(_gated.discard, optimizer)
+        _gated.add(optimizer)
         undo.register(optimizer.register_step_pre_hook, lambda *x: outside(self._enter, *x))
         undo.register(optimizer.register_step_post_hook, lambda *x: outside(self._leave))
 

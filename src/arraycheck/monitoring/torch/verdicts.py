@@ -99,6 +99,7 @@ class Verdict:
 def decide(
     work: Work,
     final: dict[int, Gradients],
+    weights: Summaries,
     others: list[Summaries],
     *,
     optimizers: int,
@@ -109,21 +110,23 @@ def decide(
 ) -> Verdict:
     """Wait once for all that has been launched, `others` too, and agree with the other ranks.
 
-    Unless it `trusts_loss`, only the gradients count, which are the same on every rank of DDP.
+    The `weights`, if any were read, must have no NaN. Unless it `trusts_loss`, only the gradients
+    count, which are the same on every rank of DDP.
     """
     scales = summarize({} if scale is None else {"scale": scale}, means=True)
     earlier = [read.summaries for one in work.passes for read in one.gradients.values()]
     observed = [one.summaries for one in work.observations]
     losses = [one.loss for one in work.passes]
     finals = [read.summaries for read in final.values()]
-    wait_for([*others, *losses, *earlier, *observed, *finals, scales])
+    wait_for([*others, weights, *losses, *earlier, *observed, *finals, scales])
 
     values = [_value(one) for summaries in losses for one in summaries.read().values()]
     chosen = final | work.before_changes()
     own = [
         sum(values),
         not all(map(math.isfinite, values)) or any(one.has_bad_loss() for one in work.observations),
-        not all(summaries.is_finite() for summaries in observed),
+        not all(summaries.is_finite() for summaries in observed)
+        or any(one.bad == "NaN" for one in weights.bad().values()),
         not all(summaries.is_finite() for summaries in earlier),
         not all(summaries.is_finite() for summaries in finals),
         *(chosen[n].squares(world) if n in chosen else 0.0 for n in range(optimizers)),
