@@ -56,10 +56,10 @@ def test_under_torch_compile_the_graphs_are_the_same(torch, kit, monitor, given)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.filterwarnings(
-    "ignore:Dynamo does not know.*_thread"
-)  # the engine of --as-accelerator
-def test_a_whole_step_that_is_compiled(torch, kit, monitor):
+def test_a_whole_step_that_is_compiled(torch, kit, monitor, monkeypatch):
+    # The engine of --as-accelerator is written in Python, and the compiler would try to trace it.
+    engine = torch.autograd.graph._engine_run_backward
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", engine)
     model, optimizer = kit.make()
     watching = monitor(model, optimizer, on_failure="skip")
 
