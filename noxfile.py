@@ -170,14 +170,14 @@ def cross(session):
 
 @_with_project
 def dask(session):
-    """Test Dask on a local cluster, and SciPy, pandas, xarray, h5py and Zarr."""
-    _test(session, "dask,ecosystem,zarr", "dask", "ecosystem", "zarr")
+    """Test Dask on a local cluster, and SciPy, pandas, xarray, h5py, Zarr, ONNX and GGUF."""
+    _test(session, "dask,ecosystem,zarr,exported", "dask", "ecosystem", "zarr", "exported")
 
 
 @_with_project
 def downstream(session):
     """Test tracing through scikit-learn, Numba, diffrax, NumPyro, PEFT, diffusers and IPython."""
-    _test(session, "downstream", "downstream")
+    _test(session, "downstream,checkpoints,trainers", "downstream", "trainers")
 
 
 @_with_project
@@ -319,9 +319,10 @@ def wine(session):
         nox.param("numpy,strict", ["strict"], id="numpy"),
         nox.param("jax", ["jax"], id="jax"),
         nox.param("flax", ["flax"], id="flax"),
-        nox.param("torch", ["torch"], id="torch"),
+        nox.param("torch,checkpoints", ["torch"], id="torch"),
         nox.param("cross,transformers", ["cross", "transformers"], id="cross"),
         nox.param("dask,ecosystem,zarr", ["dask", "ecosystem", "zarr"], id="dask"),
+        nox.param("exported", ["exported"], id="exported"),
         nox.param("cupy", ["cupy"], id="cupy"),
     ],
 )
@@ -373,7 +374,7 @@ def jax_thorough(session):
 @_with_project(default=False)
 def oldest(session):
     """Test the oldest supported version of each library. PyTorch's brings 7 GB."""
-    _test(session, "numpy,torch,dask,cupy", "oldest")
+    _test(session, "numpy,torch,checkpoints,dask,cupy", "oldest")
 
 
 @_with_project(default=False)

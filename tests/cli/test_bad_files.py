@@ -16,7 +16,6 @@ import pytest
 import arraycheck as ac
 from arraycheck.files import checkpoints
 from arraycheck.files.discovery import FoundFile
-from arraycheck.files.formats import npz
 from arraycheck.scanning.scan import Request, scan_file
 
 from support.command import arraycheck
@@ -63,7 +62,7 @@ BAD = {
     "error.bin": (b'{"error": "no such file"}   ', "the error that a server sends"),
     "gzip.bin": (gzip.compress(NPY).ljust(512, b"\0"), "a compressed file"),
     "tar.bin": (tarfile.TarInfo("x.npy").tobuf(), "an archive"),
-    "model.bin": (b"GGUF\3\0\0\0", "a GGUF or GGML model"),
+    "model.bin": (b"tjgg\3\0\0\0", "a GGML model"),
     **{
         f"pickle{protocol}.bin": (pickle.dumps({"w": 1.0}, protocol).ljust(64), "it is a pickle")
         for protocol in (2, 4)
@@ -86,7 +85,11 @@ BAD = {
     "flipped.npz": (FLIPPED, "Bad CRC"),
     "huge.npz": (zipped(HUGE), "truncated"),
     "long.npz": (zipped(LONG_HEADER), "the limit is 131,072"),
-    "other.npz": (NPZ.replace(b"a.npy", b"a.txt"), "no .npy file in it"),
+    "other.npz": (NPZ.replace(b"a.npy", b"a.txt"), "whose a.txt may hold arrays"),
+    "text.npz": (zipped(b"words").replace(b"x.npy", b"x.txt"), "no .npy file in it"),
+    "followed.npz": (NPZ + NPY, "data after the end of the archive"),
+    "long_tail.npz": (NPZ + bytes(100_000), "other data follows it"),
+    "twice.npz": (NPZ + NPZ, "several archives lie end to end"),
     "lzma.npz": (zipped(NPY, zipfile.ZIP_LZMA), "not compressed as NumPy does it"),
     "object.npz": (saved(np.savez, a=np.array([{}])), "nothing is ever unpickled"),
     "m.safetensors.index.json": (b'{"weight_map": {"a": "../x"}}', "no file of its directory"),
@@ -173,7 +176,6 @@ def mutations(content, count):
 def test_random_damage_is_refused_or_read_as_the_formats_own_reader_does(
     tmp_path, monkeypatch, kind
 ):
-    monkeypatch.setattr(npz, "MAX_CHECKSUMMED_BYTES", 0)
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     content = {
         "npy": saved(np.save, x.T),

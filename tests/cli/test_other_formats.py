@@ -3,6 +3,9 @@
 import json
 import re
 import sys
+import tomllib
+import zipfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -46,35 +49,15 @@ def test_pytorch_checkpoints(tmp_path, torch, poisoned, as_zip):
         assert_poisoned(rows[f"model.{name}"])
     assert (rows["model.w"]["dtype"], rows["eps"]["fit"]) == ("bfloat16", None)
     assert rows["model.sparse"]["fit"]["num_overflow"] == (x * 1000).half().isinf().sum()
-    assert "tensor 'kind': torch.dtype is not an array" in arraycheck("scan", tmp_path).out
 
 
 @pytest.mark.needs("torch")
-def test_pytorch_checkpoints_that_cannot_be_checked(tmp_path, torch, monkeypatch):
+def test_pytorch_checkpoints_that_cannot_be_checked(tmp_path, torch):
     torch.save({"w": torch.ones(99), "meta": torch.ones(2, device="meta")}, tmp_path / "x.pt")
     done = arraycheck("scan", tmp_path / "x.pt")
     assert (done.status, "meta tensor" in done.err) == (2, True)
     (tmp_path / "cut.pt").write_bytes((tmp_path / "x.pt").read_bytes()[:-99])
     assert "truncated" in arraycheck("scan", tmp_path / "cut.pt").err
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
-    assert "use 2.10 or newer" in arraycheck("scan", tmp_path / "x.pt").err
-
-
-@pytest.mark.needs("torch")
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_pytorchs_refusals_are_cut_down_to_their_cause(tmp_path, torch):
-    """A canary: it fails if PyTorch rewords its messages, or lays TorchScript out anew."""
-    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "script.pt")
-    torch.save(range(3), tmp_path / "global.pt")
-    torch.save({"w": torch.ones(2)}, tmp_path / "protocol.pt", pickle_protocol=4)
-    for name, cause in [
-        ("script.pt", "it is a TorchScript program"),
-        ("global.pt", "range, and only tensors and plain data are loaded"),
-        ("protocol.pt", "PyTorch cannot load it as weights: Unsupported operand"),
-    ]:
-        done = arraycheck("scan", tmp_path / name)
-        assert (done.status, cause in done.err) == (2, True), done.err
-        assert "weights_only" not in done.err
 
 
 @pytest.mark.needs("torch")
@@ -103,12 +86,14 @@ def test_hdf5(tmp_path, poisoned):
         file["scalar"], file["empty"], file["words"] = np.inf, np.ones((0, 2)), ["a"]
         file["alias"] = h5py.SoftLink("/plain")
         file["outside"] = h5py.ExternalLink("other.h5", "/x")
-    done = arraycheck("scan", tmp_path, "--json", "--dtype", "bfloat16")
+    done = arraycheck("scan", tmp_path, "--dtype", "bfloat16")
+    assert (done.status, "'outside': it is a link to the file other.h5" in done.err) == (2, True)
+    done = arraycheck("scan", tmp_path, "--json", "--dtype", "bfloat16", "--exclude", "outside")
     rows = {row["name"]: row for row in done.objects}
     for name in ("plain", "group/packed", "table.x", "brain"):
         assert_poisoned(rows.pop(name))
     assert {name: row["num_inf"] for name, row in rows.items()} == {"scalar": 1, "empty": 0}
-    assert (done.status, re.findall("passed over.*'(.*)'", done.err)) == (1, ["outside", "words"])
+    assert (done.status, re.findall("passed over.*'(.*)'", done.err)) == (1, ["words"])
     assert "--dtype bfloat16" in arraycheck("scan", tmp_path).err
 
     np.savez(tmp_path / "x.npz", **{"group/packed": poisoned.T.copy().T})
@@ -118,6 +103,41 @@ def test_hdf5(tmp_path, poisoned):
     (tmp_path / "cut.h5").write_bytes((tmp_path / "weights.dat").read_bytes()[:3000])
     done = arraycheck("scan", tmp_path / "cut.h5")
     assert (done.status, "truncated" in done.err) == (2, True)
+
+
+@pytest.mark.needs("ecosystem")
+@pytest.mark.parametrize("layout", ["earliest", "latest"])
+@pytest.mark.parametrize("user_block", [0, 512, 65536])
+def test_hdf5_is_read_to_its_end_and_no_further(tmp_path, poisoned, layout, user_block):
+    import h5py
+
+    path = tmp_path / "weights"
+    with h5py.File(path, "w", libver=layout, userblock_size=user_block) as file:
+        file["w"] = poisoned
+        file.create_dataset("unwritten", (3,), "f4", fillvalue=2)
+        file.create_dataset("summed", data=np.full(9, 1234.5), fletcher32=True)
+    status, rows = scanned(tmp_path)
+    assert (status, rows["unwritten"]["min"]) == (1, 2)
+    assert_poisoned(rows["w"])
+    content = path.read_bytes()
+    path.write_bytes(content + b"more")
+    done = arraycheck("scan", tmp_path)
+    assert (done.status, "4 bytes after the end" in done.err) == (2, True)
+    path.write_bytes(content.replace(np.float64(1234.5).tobytes(), np.float64(1).tobytes(), 1))
+    done = arraycheck("scan", tmp_path)
+    assert (done.status, "tensor 'summed'" in done.err) == (2, True)
+
+
+@pytest.mark.needs("zarr")
+def test_weights_that_were_put_into_a_zarr_store_are_not_passed_over(tmp_path):
+    import zarr
+
+    zarr.open_group(tmp_path, mode="w").create_array("w", data=np.ones(2))
+    (tmp_path / "README").write_text("words")
+    assert arraycheck("scan", tmp_path).status == 0
+    np.save(tmp_path / "extra.npy", [NAN])
+    done = arraycheck("scan", tmp_path)
+    assert (done.status, "extra.npy" in done.err) == (2, True)
 
 
 @pytest.mark.needs("zarr")
@@ -165,14 +185,28 @@ def test_a_zarr_array_of_pickles_is_refused(tmp_path):
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):
-    for module in ("torch", "h5py", "tensorstore", "distributed"):
+    for module in ("h5py", "tensorstore", "msgpack", "onnx", "gguf", "distributed"):
         monkeypatch.setitem(sys.modules, module, None)
-    (tmp_path / "x.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
-    (tmp_path / "x.bin").write_bytes(b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.")
-    (tmp_path / "x.zarr").mkdir()
-    (tmp_path / "x.zarr" / ".zgroup").write_text("{}")
+    files = {
+        "flax.msgpack": b"\x80",
+        "gguf.gguf": b"GGUF",
+        "hdf5.h5": b"\x89HDF\r\n\x1a\n",
+        "onnx.onnx": b"\x08\x08",
+        "orbax/_METADATA": b"{}",
+        "zarr/.zgroup": b"{}",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    with zipfile.ZipFile(tmp_path / "keras.keras", "w") as archive:
+        archive.writestr("model.weights.h5", b"")
+    np.save(tmp_path / "sound.npy", [1.0])
     done = arraycheck("scan", tmp_path)
-    assert (done.status, re.findall(r"'(\w+)' extra", done.err)) == (2, ["torch", "hdf5", "zarr"])
+    named = re.findall(r"[/\\](\w+)[.\w]*: .* '(\w+)' extra", done.err)
+    extras = ["flax", "gguf", "hdf5", "keras", "onnx", "orbax", "zarr"]
+    assert (done.status, named) == (2, [(extra, extra) for extra in extras])
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert set(extras) <= set(project["optional-dependencies"])
     assert "'dask' extra" in arraycheck("scan", tmp_path, "--scheduler", "unused").err
 
 

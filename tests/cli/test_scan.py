@@ -16,7 +16,6 @@ import pytest
 
 import arraycheck as ac
 from arraycheck.files import stored
-from arraycheck.files.formats import npz
 
 from support import cases, oracle
 from support.command import arraycheck, scanned
@@ -28,9 +27,8 @@ posix = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """Make a few hundred values take many blocks, and read even a small archive in place."""
+    """Make a few hundred values take many blocks."""
     monkeypatch.setattr(stored, "BLOCK_BYTES", 96)
-    monkeypatch.setattr(npz, "MAX_CHECKSUMMED_BYTES", 0)
 
 
 def assert_row(row, x):

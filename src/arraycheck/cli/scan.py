@@ -56,6 +56,10 @@ def run(options: argparse.Namespace) -> int:
         print_lines([*_table(scan.tensors, request), *(f"passed over {o}" for o in passed_over)])
     for failure in failures:
         print_problem(f"cannot read {failure}")
+    if failures and scan.tensors:
+        print_problem(
+            "a file or a tensor that need not be read can be left out with --exclude", "note"
+        )
     if not scan.tensors and not failures:
         cause = "no tensor matches the patterns" if scan.filtered else "found no tensors"
         print_problem(f"{cause}, so nothing was checked")
@@ -75,7 +79,7 @@ def _scan(paths: list[Path], request: Request, scheduler: str | None) -> Scan:
         for o in omissions
     ]
     files = [f for f in found if not request.excludes(str(f.path))]
-    sizes = [_size(file.path) for file in files]
+    sizes = [sum(map(_size, file.parts or [file.path])) for file in files]
     with progress(sum(sizes)) as advance:
         steps = [functools.partial(_advance, advance, size) for size in sizes]
         if scheduler is None:

@@ -35,12 +35,15 @@ def _format_of(opened: OpenedPath) -> formats.Format:
         msg = "it is empty"
         raise ValueError(msg)
     raw.refuse_placeholders(opened.start)
+    named = formats.by_suffix(opened.path) or formats.RAW
+    if named is formats.DISTRIBUTED:  # it starts as a zip archive, but is many of them
+        msg = "it is one shard of a distributed checkpoint, which is read as a directory, and only "
+        raise ValueError(msg + "if that has its .metadata file")
     if formats.is_zip(opened.start):
         return formats.by_entries(opened.archive.namelist())
-    found = formats.by_signature(opened.start)
+    found = formats.by_content(opened.file)
     if found is not None:
         return found
-    named = formats.by_suffix(opened.path) or formats.RAW
     if named is not formats.RAW and not named.trusts_suffix:
         msg = f"it does not start as a {named.name} file does"
         raise ValueError(msg)

@@ -2,23 +2,34 @@
 
 An incomplete checkpoint must not pass a scan. So a missing shard is a failure, whether an index
 file lists it or a name like ``model-00001-of-00003`` implies it. Other files that are skipped are
-returned too, as an `Omission` each. A path that the user named is expected to hold arrays, but one
-that was merely found in a directory is not, so skipping it is no failure.
+returned too, as an `Omission` each. A path that the user named is expected to hold arrays, so
+skipping it is a failure. Of one that was merely found in a directory, `unread` is the judge.
 """
 
+import collections
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core.formatting import natural_order, printable
-from . import formats
+from . import formats, unread
 from .checkpoints import cause_of
-from .opening import START_BYTES, read_json
+from .opening import beside, read_json
+from .stored import Unread
 
-_INDEX_SUFFIXES = (".safetensors.index.json", ".bin.index.json")
-SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})(\.safetensors|\.bin)", re.DOTALL)
+_INDEX_SUFFIXES = (
+    *(f".{suffix}.index.json" for suffix in ("safetensors", "bin", "msgpack", "h5")),
+    ".weights.json",  # Keras
+)
+SHARD = re.compile(
+    r"(.*)-(\d{1,5})-of-(\d{1,5})(\.(?:safetensors|bin|pth?|msgpack|h5|gguf))", re.DOTALL
+)
+_MAX_REPEATS = 3
+# These keep copies of the files beside them, or empty files that are named like weights.
+_TOOL_DIRECTORIES = (".git", ".hg", ".svn", ".dvc", ".no_exist")
 
 
 class FoundFile(NamedTuple):
@@ -26,6 +37,7 @@ class FoundFile(NamedTuple):
 
     path: Path
     indexed_names: frozenset[str] = frozenset()  # the tensors that an index says are in it
+    parts: frozenset[Path] = frozenset()  # other files that are read with it
 
 
 class Omission(NamedTuple):
@@ -52,18 +64,42 @@ def find(paths: Iterable[Path]) -> tuple[list[FoundFile], list[Omission]]:
                 omissions[item] = None
             else:
                 # A shard may be found both in its directory and through an index.
-                key = os.path.abspath(item.path)  # noqa: PTH100
+                key = _key(item.path)
                 earlier = found.setdefault(key, item)
                 found[key] = earlier._replace(
                     indexed_names=earlier.indexed_names | item.indexed_names
                 )
-    return list(found.values()), list(omissions)
+    # A part, such as the external data of an ONNX model, may have been met before its owner.
+    parts = {_key(part) for item in found.values() for part in item.parts} - {
+        key for key, item in found.items() if item.parts
+    }
+    files = [item for key, item in found.items() if key not in parts]
+    return files, [omission for omission in omissions if _key(omission.file) not in parts]
+
+
+def _key(path: Path | str) -> str:
+    """Identify a file without following links: a download cache links several names to one."""
+    return os.path.abspath(path)  # noqa: PTH100
 
 
 def missing_from(found: FoundFile, names: Iterable[str]) -> Iterator[Omission]:
     """Yield the tensors that the index puts in a shard, and that it lacks."""
-    for name in sorted(found.indexed_names.difference(names)):
-        yield Omission(str(found.path), name, "the index lists it, but it is not there", True)
+    present = {name.replace("/", ".") for name in names}  # the index of a Flax model has slashes
+    for name in sorted(found.indexed_names):
+        if name.replace("/", ".") not in present:
+            yield Omission(str(found.path), name, "the index lists it, but it is not there", True)
+
+
+def omissions_of(file: str, members: Sequence[Unread]) -> Iterator[Omission]:
+    """Yield what was not read of a file. A cause that fails many tensors is told once."""
+    counts = collections.Counter(member.cause for member in members if member.is_failure)
+    told = set()
+    for name, cause, is_failure in members:
+        if not is_failure or counts[cause] <= _MAX_REPEATS:
+            yield Omission(file, name, cause, is_failure)
+        elif cause not in told:
+            told.add(cause)
+            yield Omission(file, name, f"{cause} (and so for {counts[cause] - 1:,} more)", True)
 
 
 def _visit(path: Path, visited: set[Path], *, named: bool) -> Iterator[FoundFile | Omission]:
@@ -75,28 +111,62 @@ def _visit(path: Path, visited: set[Path], *, named: bool) -> Iterator[FoundFile
     try:
         path.stat()
         if path.is_dir():
-            if formats.by_markers(path) is not None:
-                yield FoundFile(path)
-            elif path.name.startswith(".") and not named:
+            if not path.name.startswith(".") or named or formats.by_markers(path):
+                yield from _visit_directory(path, visited)
+            elif path.name not in _TOOL_DIRECTORIES and _has_arrays_below(path):
+                cause = "it is a hidden directory that may hold arrays; name it to have it read"
+                yield omitted(cause, is_failure=True)
+            else:
                 yield omitted("a hidden directory")
-            elif path.resolve() not in visited:
-                visited.add(path.resolve())
-                children = sorted(path.iterdir(), key=lambda child: natural_order(child.name))
-                for child in children:
-                    yield from _visit(child, visited, named=False)
-                yield from _missing_shards(children)
         elif not path.is_file():
             yield omitted("not a regular file")
         elif path.name.startswith("._") and not named and _is_apple_double(path):
             yield omitted("the attributes that macOS keeps beside a file")
         elif path.name.endswith(_INDEX_SUFFIXES):
             yield from _shards(path)
-        elif named or holds_arrays(path):
-            yield FoundFile(path)
         else:
-            yield omitted("not in a known format")
+            yield _visit_file(path, named=named)
     except (OSError, ValueError) as error:
         yield omitted(cause_of(error), is_failure=True)
+
+
+def _visit_directory(path: Path, visited: set[Path]) -> Iterator[FoundFile | Omission]:
+    if path.resolve() in visited:
+        return
+    visited.add(path.resolve())
+    parts: frozenset[Path] = frozenset()
+    if row := formats.by_markers(path):
+        parts = _parts(path, row)
+        yield FoundFile(path, parts=parts)
+        if not row.has_parts:
+            return
+    children = sorted(set(path.iterdir()) - parts, key=lambda child: natural_order(child.name))
+    for child in children:
+        yield from _visit(child, visited, named=False)
+    yield from _missing_shards(children)
+
+
+def _has_arrays_below(directory: Path) -> bool:
+    """Whether a scan of a directory would read anything, or fail. It stops at the first such."""
+    items = _visit_directory(directory, set())
+    return any(isinstance(item, FoundFile) or item.is_failure for item in items)
+
+
+def _visit_file(path: Path, *, named: bool) -> FoundFile | Omission:
+    with path.open("rb") as file:
+        start = file.read(formats.START_BYTES)
+        row = formats.by_content(file) or formats.by_suffix(path)
+    if row or named or formats.is_zip(start):
+        return FoundFile(path, parts=_parts(path, row))
+    cause = unread.suspicion(path.name, start, path.stat().st_size)
+    return Omission(str(path), "", cause or "not in a known format", cause is not None)
+
+
+def _parts(path: Path, row: formats.Format | None) -> frozenset[Path]:
+    if row is not None and row.has_parts:
+        with contextlib.suppress(Exception):  # reading the file will report this
+            return frozenset(row.reader().parts(path))
+    return frozenset()
 
 
 def _is_apple_double(path: Path) -> bool:
@@ -109,8 +179,10 @@ def holds_arrays(path: Path) -> bool:
     if formats.by_suffix(path) is not None or path.name.endswith(_INDEX_SUFFIXES):
         return True
     with path.open("rb") as file:
-        start = file.read(START_BYTES)
-    return formats.is_zip(start) or formats.by_signature(start) is not None
+        start = file.read(formats.START_BYTES)
+        if formats.is_zip(start) or formats.by_content(file):
+            return True
+    return unread.suspicion(path.name, start, size=0) is not None  # a damaged log may be binary
 
 
 def _shards(index: Path) -> Iterator[FoundFile | Omission]:
@@ -119,17 +191,18 @@ def _shards(index: Path) -> Iterator[FoundFile | Omission]:
     if not isinstance(weights, dict) or not weights:
         msg = "it has no weight_map"
         raise ValueError(msg)
-    names: dict[str, set[str]] = {}
-    for name, shard in weights.items():
-        if not isinstance(shard, str) or Path(shard).is_absolute() or ".." in Path(shard).parts:
-            msg = f"its weight_map names {shard!r}, which is no file of its directory"
-            raise ValueError(msg)
-        names.setdefault(shard, set()).add(name)
-    shards = {index.parent / shard: names[shard] for shard in sorted(names, key=natural_order)}
+    names: dict[Path, set[str]] = {}
+    for name, places in weights.items():
+        for place in places if isinstance(places, list) else [places]:
+            shard = beside(index.parent, place)
+            # The index of HDF5 shards names layers or variables, and not the datasets.
+            names.setdefault(shard, set()).update([] if shard.suffix == ".h5" else [name])
+    shards = {path: names[path] for path in sorted(names, key=lambda p: natural_order(str(p)))}
     # A download often takes every index, and the weights in one format only.
     if not any(map(Path.is_file, shards)):
-        other = ".safetensors" if index.name.endswith(".bin.index.json") else ".bin"
-        is_failure = not any(index.parent.glob(f"*-of-*{other}"))
+        suffixes = {path.suffix for path in shards}
+        others = (path for path in index.parent.iterdir() if SHARD.fullmatch(path.name))
+        is_failure = all(path.suffix in suffixes for path in others)
         yield Omission(str(index), "", "none of its shards is there", is_failure)
         return
     for path, indexed_names in shards.items():

@@ -7,7 +7,8 @@ from ..core.errors import UnsupportedError
 from ..core.partial import EVERYTHING, Partial, merge
 from ..core.stats import Description, Stats
 from ..kernels import host
-from .stored import Loaded, Stored, Unread
+from .checkpoints import cause_of
+from .stored import Loaded, Member, Stored, Unread
 
 
 def unreadable(member: Loaded) -> Unread | None:
@@ -18,6 +19,16 @@ def unreadable(member: Loaded) -> Unread | None:
         return Unread(member.name, str(error), registry.adapter_for(member.leaf) is not None)
     except ValueError as error:
         return Unread(member.name, str(error), is_failure=True)
+    return None
+
+
+def damaged(member: Member) -> Unread | None:
+    """Verify a member's checksum, if it has one, and say what is wrong."""
+    if isinstance(member, Stored) and member.verify is not None:
+        try:
+            member.verify()
+        except Exception as error:  # each format's library fails in its own way
+            return Unread(member.name, cause_of(error), is_failure=True)
     return None
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ..core.dtypes import DType
+from .formats import START_BYTES
+from .ranges import ReadAt, reader_of
 
 if TYPE_CHECKING:
-    import zipfile
+    from .archives import Archive
 
-START_BYTES = 4096 + 8  # as far as the last place where the signature of HDF5 is looked for
 MAX_JSON_BYTES = 32 << 20
 
 
@@ -29,7 +30,7 @@ class OpenedPath:
 
     @functools.cached_property
     def file(self) -> BinaryIO:
-        """The open file. A format gets it at position 0, unless it is a zip archive."""
+        """The open file. A format gets it at position 0."""
         return self.cleanup.enter_context(self.path.open("rb"))
 
     @functools.cached_property
@@ -46,15 +47,24 @@ class OpenedPath:
         return start
 
     @functools.cached_property
-    def archive(self) -> "zipfile.ZipFile":
-        """The file as a zip archive, for one that starts as such."""
-        import zipfile
+    def read_at(self) -> ReadAt:
+        """A reader of the file, for any thread."""
+        return reader_of(self.file)
 
-        try:
-            return self.cleanup.enter_context(zipfile.ZipFile(self.file))
-        except zipfile.BadZipFile:
-            msg = "it is truncated or damaged: it starts as a zip archive, and does not end as one"
-            raise ValueError(msg) from None
+    @functools.cached_property
+    def archive(self) -> "Archive":
+        """The file as a zip archive, for one that starts as such."""
+        from .archives import Archive
+
+        return self.cleanup.enter_context(Archive(self.read_at, self.size))
+
+
+def beside(directory: Path, relative: object) -> Path:
+    """Return the file that a checkpoint names as a part of itself. It may not name any other."""
+    if not isinstance(relative, str) or Path(relative).anchor or ".." in Path(relative).parts:
+        msg = f"it names {relative!r}, which is no file of its directory"
+        raise ValueError(msg)
+    return directory / relative
 
 
 def optional_library(module: str, purpose: str, extra: str) -> Any:

@@ -1,20 +1,19 @@
 """What a file holds, described so that `scan` and `compare` can read it in bounded memory.
 
 A format's module turns a file into a list of members, of three kinds. A `Stored` tensor has not
-been read yet, and is fetched a block at a time. A `Loaded` one comes from a library that can only
-load a file whole. An `Unread` one is reported with its cause, so that nothing is skipped silently.
+been read yet, and is fetched a block at a time. A `Loaded` one is in memory already, as a plain
+number is. An `Unread` one is reported with its cause, so that nothing is skipped silently.
 
-To make `Stored` tensors, a format calls `contiguous` for plain elements at an offset, `fields_of`
-for an array with a NumPy dtype and order, or `sliced` for one that a library reads in slices.
+To make `Stored` tensors, a format calls `contiguous`, `packed` or `strided` for elements at an
+offset, `fields_of` for an array with a NumPy dtype and order, or `sliced` for one that a library
+reads in slices.
 """
 
 import dataclasses
 import functools
 import math
-import os
-import threading
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +25,12 @@ from ..core.dtypes import DType
 from ..core.errors import UnsupportedError
 from ..core.trees import join
 from ..kernels.buffers import c_strides
+from .ranges import ReadAt, shifted, unpacked
 
 BLOCK_BYTES = 2 << 20  # so that a block is still in the cache when the kernel reads it
 CHUNKED_BLOCK_BYTES = 16 << 20  # for libraries that take a while over each call
-_ENDED_EARLY = "it ended early, while it was being read"
+_MAX_SPAN_BYTES = 8 << 20  # the most that is read at once for a block that is scattered
 _USER_DEFINED = 2  # what `numpy.dtype.isbuiltin` says of the types of ml_dtypes
-
-# Takes an offset and a size, and gives those bytes as a uint8 array.
-ReadAt = Callable[[int, int], HostArray]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +44,10 @@ class Stored(HostBlocks):
     thread_safe: bool = False  # whether several threads may fetch at once
     backend: str | None = None  # these two as in `Stats`
     device: str | None = "cpu"
+    # Raises ValueError if its checksum is wrong. It has least to read after the tensor was fetched.
+    verify: Callable[[], None] | None = None
+    # For a quantized tensor: the scales of its blocks, the only part that can be NaN or Inf.
+    scales: "Stored | None" = None
 
     def tiles(self, block_size: int | None = None) -> Iterator[BlockIndex]:
         """Yield indices that cover it, in the order and the pieces that are quickest to fetch.
@@ -68,10 +69,11 @@ class Stored(HostBlocks):
 
 
 class Loaded(NamedTuple):
-    """A leaf of a tree that a library has loaded. It need not be an array."""
+    """A leaf of a tree that has been loaded. It need not be an array."""
 
     name: str
     leaf: object
+    is_literal: bool = False  # whether it is a number from a program's code, though an array
 
 
 class Unread(NamedTuple):
@@ -108,51 +110,51 @@ def stored_values(name: str, leaf: object) -> Stored:
     return stored_leaf(name, adapter._stored_values(leaf))
 
 
-def reader_of(file: IO[bytes]) -> ReadAt:
-    """Read a file from any thread. A memory map would crash the process if the file shrank."""
-    if not hasattr(os, "preadv"):
-        return seeking_reader(lambda: file)
-
-    def read_at(offset: int, size: int) -> HostArray:
-        data, done = np.empty(size, np.uint8), 0
-        while done < size:
-            got = os.preadv(file.fileno(), [data[done:].data], offset + done)
-            if not got:
-                raise ValueError(_ENDED_EARLY)
-            done += got
-        return data
-
-    return read_at
-
-
-def seeking_reader(stream: Callable[[], IO[bytes]]) -> ReadAt:
-    """Read a stream that has one position, and so must be read by one thread at a time."""
-    lock = threading.Lock()
-
-    def read_at(offset: int, size: int) -> HostArray:
-        with lock:
-            file = stream()
-            file.seek(offset)
-            data = file.read(size)
-        if len(data) < size:
-            raise ValueError(_ENDED_EARLY)
-        return np.frombuffer(data, np.uint8)
-
-    return read_at
-
-
 def contiguous(
     name: str, dtype: DType, shape: tuple[int, ...], read_at: ReadAt, start: int
 ) -> Stored:
     """Describe little-endian elements in C order, the first at the offset `start`."""
+    return strided(name, dtype, shape, c_strides(shape, dtype.itemsize), read_at, start)
+
+
+def packed(name: str, dtype: DType, shape: tuple[int, ...], read_at: ReadAt, start: int) -> Stored:
+    """Describe elements as `contiguous` does, except that those under 8 bits share their bytes."""
+    if dtype.bits < 8:
+        read_at, start = unpacked(shifted(read_at, start), dtype.bits, math.prod(shape)), 0
+    return contiguous(name, dtype, shape, read_at, start)
+
+
+def strided(
+    name: str,
+    dtype: DType,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    read_at: ReadAt,
+    start: int,
+    *,
+    big_endian: bool = False,
+) -> Stored:
+    """Describe elements that lie `strides` bytes apart along each axis. No stride is negative."""
     # An integer dtype of the same size and byte order avoids importing ml_dtypes.
     element = np.dtype(f"<u{dtype.itemsize}") if dtype.itemsize <= 8 else little_endian(dtype)
-    fetch = _fetcher(read_at, start, element, c_strides(shape, dtype.itemsize))
-    order = tuple(range(len(shape)))
+    fetch = _fetcher(read_at, start, element.newbyteorder() if big_endian else element, strides)
+    # The stride of an axis of one element means nothing, so such an axis keeps its place.
+    long_axes = [axis for axis, extent in enumerate(shape) if extent > 1]
+    slowest_first = iter(sorted(long_axes, key=lambda axis: -strides[axis]))
+    order = tuple(next(slowest_first) if n > 1 else axis for axis, n in enumerate(shape))
     block_size = BLOCK_BYTES // dtype.itemsize
     return Stored(
         dtype, shape, fetch, name=name, block_size=block_size, order=order, thread_safe=True
     )
+
+
+def checked_shape(extents: Any) -> tuple[int, ...]:
+    """Return what a file gives as a shape or as strides, or refuse it."""
+    match extents:
+        case [*sizes] if len(sizes) <= 64 and all(type(n) is int and 0 <= n < 2**63 for n in sizes):
+            return tuple(sizes)
+    msg = "it is damaged: a tensor in it has no proper shape"
+    raise ValueError(msg)
 
 
 def fields_of(
@@ -281,7 +283,17 @@ def _fetcher(read_at: ReadAt, start: int, dtype: np.dtype[Any], strides: tuple[i
     def fetch(index: BlockIndex) -> HostArray:
         shape = shape_of(index)
         first = sum(at * stride for at, stride in zip(origin_of(index), strides, strict=True))
-        span = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        return np.ndarray(shape, dtype, read_at(start + first, span + dtype.itemsize), 0, strides)
+        reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+        span = sum(reaches) + dtype.itemsize
+        if span > _MAX_SPAN_BYTES and span > 2 * math.prod(shape) * dtype.itemsize:
+            return fetch_halves(index, reaches.index(max(reaches)))
+        return np.ndarray(shape, dtype, read_at(start + first, span), 0, strides)
+
+    def fetch_halves(index: BlockIndex, axis: int) -> HostArray:
+        """Fetch a block that is mostly gaps, as a column is, without holding all the gaps."""
+        low, high = index[axis].start, index[axis].stop
+        halves = slice(low, (low + high) // 2), slice((low + high) // 2, high)
+        parts = [fetch((*index[:axis], half, *index[axis + 1 :])).copy() for half in halves]
+        return np.concatenate(parts, axis, dtype=dtype)
 
     return fetch

@@ -4,11 +4,14 @@ Each tensor is cut into tiles, and a few tiles make a task for a pool of threads
 tile at a time, and only a bounded number of tasks are queued. Their results are merged in the order
 of submission, so that sums do not depend on which thread finished first.
 
+Checksums are verified last, when the reading has done most of their work.
+
 A tensor that cannot be read becomes an `Omission`, and the scan goes on with the others. With
 ``--scheduler``, `scan_file` runs on a Dask worker, so its arguments and result must be picklable.
 """
 
 import collections
+import contextlib
 import fnmatch
 import itertools
 import math
@@ -18,22 +21,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from ..adapters.measure import measure
 from ..core.blocks import BlockIndex
 from ..core.dtypes import DTYPES, DType
 from ..core.partial import Partial, merge
 from ..core.stats import Stats
 from ..files import checkpoints
-from ..files.discovery import FoundFile, Omission, missing_from
-from ..files.measure import partial_of, stats_of, unreadable
-from ..files.stored import Loaded, Stored, Unread, stored_values
+from ..files.discovery import FoundFile, Omission, missing_from, omissions_of
+from ..files.measure import damaged, partial_of, stats_of, unreadable
+from ..files.stored import Loaded, Member, Stored, Unread, stored_values
 from ..kernels import settings
+from .sentinels import is_sentinel
 
 if TYPE_CHECKING:
     from .fits import Cast, Fit, Tally
 
 _MAX_THREADS = 8  # each holds a block, and more add nothing to a file's speed
 _TILES_PER_TASK = 8
+_SENTINEL = "it is infinite, as a limit or a best value so far may be; that is no finding"
 
 
 class Request(NamedTuple):
@@ -90,25 +97,23 @@ def scan_file(
     scan = Scan([], [])
     try:
         with checkpoints.open_members(found.path, request.dtype) as members:
-            wanted = [member for member in members if request.wants(file, member.name)]
+            wanted = [_to_read(m, request) for m in members if _is_wanted(m, file, request)]
             scan = scan._replace(filtered=len(members) - len(wanted))
             scan.omissions.extend(missing_from(found, (member.name for member in members)))
             if not members:
                 scan.omissions.append(Omission(file, "", "it holds no tensors", False))
-            stored = _read_stored([m for m in wanted if isinstance(m, Stored)], request, advance)
-            for member in wanted:
-                if isinstance(member, Loaded):
-                    outcome = _read_loaded(member, request)
-                    advance(1 / len(wanted))
-                elif isinstance(member, Stored):
-                    outcome = next(stored)
-                else:
-                    outcome = member
+            outcomes = list(_outcomes(wanted, request, advance))
+            unread = []
+            for member, outcome in zip(wanted, outcomes, strict=True):
+                if not isinstance(outcome, Unread):
+                    outcome = damaged(member) or outcome
                 if isinstance(outcome, Unread):
-                    scan.omissions.append(Omission(file, *outcome))
+                    unread.append(outcome)
+                elif is_sentinel(member, outcome[0]):
+                    unread.append(Unread(member.name, _SENTINEL))
                 else:
                     scan.tensors.append(Scanned(file, *outcome))
-            stored.close()
+            scan.omissions.extend(omissions_of(file, unread))
     except Exception as error:  # each format's library fails in its own way
         scan.omissions.append(Omission(file, "", checkpoints.cause_of(error), True))
     return scan
@@ -116,6 +121,35 @@ def scan_file(
 
 _Outcome = tuple[Stats, "Fit | None"] | Unread
 _Reading = tuple[Partial, list["Tally"]]
+
+
+def _is_wanted(member: Member, file: str, request: Request) -> bool:
+    if isinstance(member, Unread) and not member.name:
+        return True  # it is of the file as a whole, and may hide a tensor of any name
+    if isinstance(member, Stored) and member.scales is not None:  # it goes by two names
+        names = (member.name, member.scales.name)
+        is_excluded = any(request.excludes(file, name) for name in names)
+        return not is_excluded and any(request.wants(file, name) for name in names)
+    return request.wants(file, member.name)
+
+
+def _to_read(member: Member, request: Request) -> Member:
+    """Take a quantized tensor's scales in its place, unless a cast needs the values."""
+    if isinstance(member, Stored) and member.scales is not None and request.cast is None:
+        return member.scales
+    return member
+
+
+def _outcomes(
+    members: list[Member], request: Request, advance: Callable[[float], None]
+) -> Iterator[_Outcome]:
+    stored = _read_stored([m for m in members if isinstance(m, Stored)], request, advance)
+    with contextlib.closing(stored):
+        for member in members:
+            if isinstance(member, Loaded):
+                yield _read_loaded(member, request)
+            else:
+                yield next(stored) if isinstance(member, Stored) else member
 
 
 def _cast_for(dtype: DType | None, request: Request) -> "Cast | None":
@@ -129,9 +163,10 @@ def _read_loaded(member: Loaded, request: Request) -> _Outcome:
     try:
         stats = measure(member.leaf, member.name or None, False)
         cast = _cast_for(DTYPES.get(stats.dtype or ""), request)
-        if cast is None or not hasattr(member.leaf, "dtype"):  # a setting, such as eps, is not cast
+        # A setting, such as eps, is not cast.
+        if cast is None or isinstance(member.leaf, np.generic) or not hasattr(member.leaf, "dtype"):
             return stats, None
-        return stats, cast.fit([cast.tally_of(stored_values(*member))])
+        return stats, cast.fit([cast.tally_of(stored_values(member.name, member.leaf))])
     except (TypeError, ValueError) as error:
         return Unread(member.name, str(error), is_failure=True)
 
@@ -175,8 +210,10 @@ def _readings(
     """Yield at least one reading for each tensor, by its number, with threads reading ahead."""
     failed: set[int] = set()
 
-    def read(number: int, tiles: list[BlockIndex]) -> tuple[int, _Reading | Exception]:
+    def read(number: int, tiles: list[BlockIndex] | Exception) -> tuple[int, _Reading | Exception]:
         tensor = tensors[number]
+        if isinstance(tiles, Exception):
+            return number, tiles
         try:
             return number, _read_tiles(tensor, tiles, _cast_for(tensor.dtype, request))
         except Exception as error:
@@ -187,9 +224,7 @@ def _readings(
     ahead: collections.deque[Future[tuple[int, _Reading | Exception]]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for number, tensor in enumerate(tensors):
-            tiles = tensor.tiles()
-            task = list(itertools.islice(tiles, _TILES_PER_TASK))
-            while True:
+            for task in _tasks(tensor):
                 if tensor.thread_safe:
                     ahead.append(pool.submit(read, number, task))
                     while len(ahead) > 4 * threads:
@@ -198,11 +233,21 @@ def _readings(
                     while ahead:
                         yield ahead.popleft().result()
                     yield read(number, task)
-                task = list(itertools.islice(tiles, _TILES_PER_TASK))
-                if not task or number in failed:
+                if number in failed:
                     break
         for future in ahead:
             yield future.result()
+
+
+def _tasks(tensor: Stored) -> Iterator[list[BlockIndex] | Exception]:
+    """Yield a tensor's tiles in groups: at least one, or the error of a shard that is damaged."""
+    try:
+        tiles = tensor.tiles()
+        yield list(itertools.islice(tiles, _TILES_PER_TASK))
+        while task := list(itertools.islice(tiles, _TILES_PER_TASK)):
+            yield task
+    except Exception as error:
+        yield error
 
 
 def _usable_cpus() -> int:

@@ -19,11 +19,12 @@ from ...core.errors import with_subject
 from ...core.formatting import printable
 from ...core.trees import join
 from ...files import checkpoints
-from ...files.discovery import SHARD, FoundFile, Omission, find, missing_from
-from ...files.measure import unreadable
+from ...files.discovery import SHARD, FoundFile, Omission, find, missing_from, omissions_of
+from ...files.measure import damaged, unreadable
 from ...files.stored import Loaded, Stored, Unread, stored_leaf
 
 _MAX_OPEN = 32  # files
+_MODEL_STEMS = ("pytorch_model", "flax_model")
 
 # By name: a function that returns the tensor, or None if it cannot be read.
 Tensors = dict[str, Callable[[], Stored] | None]
@@ -67,14 +68,16 @@ class Side:
             self.omissions.append(Omission(str(found.path), "", checkpoints.cause_of(error), True))
             return
         self.omissions += missing_from(found, (member.name for member in members))
+        members = [damaged(member) or member for member in members]
+        unread = [member for member in members if isinstance(member, Unread)]
+        self.omissions += omissions_of(str(found.path), unread)
         if any(member.name in self.parts.get(part, ()) for member in members):
             # The same weights in two formats, or a file for each rank.
             part = (Path(part).parent / found.path.name).as_posix()
         for number, member in enumerate(members):
             get = functools.partial(self._tensor, found.path, number, member.name)
-            if isinstance(member, Unread):
-                self.omissions.append(Omission(str(found.path), *member))
-            if isinstance(member, Stored) or member.is_failure:
+            # A failure with no name is of the file, and stands for no tensor.
+            if isinstance(member, Stored) or (member.is_failure and member.name):
                 tensors = self.parts.setdefault(part, {})
                 name = f"{member.name}#{number}" if member.name in tensors else member.name
                 tensors[name] = get if isinstance(member, Stored) else None
@@ -138,7 +141,7 @@ def _constant(tensor: Stored) -> Callable[[], Stored]:
 
 def _as_stored(member: Loaded) -> Stored | Unread:
     try:
-        return unreadable(member) or stored_leaf(*member)
+        return unreadable(member) or stored_leaf(member.name, member.leaf)
     except (TypeError, ValueError) as error:
         # A random generator's state has integers that no array holds.
         return Unread(member.name, str(error), is_failure=not isinstance(member.leaf, int))
@@ -151,4 +154,4 @@ def _part_of(found: FoundFile, root: Path) -> str:
     path = found.path.relative_to(root)
     shard = SHARD.fullmatch(path.name)
     stem = shard[1] if shard else path.stem
-    return (path.parent / ("model" if stem == "pytorch_model" else stem)).as_posix()
+    return (path.parent / ("model" if stem in _MODEL_STEMS else stem)).as_posix()

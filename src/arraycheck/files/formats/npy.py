@@ -18,7 +18,7 @@ from ...adapters.host_blocks import HostBlocks, little_endian, read_array
 from ...core.blocks import HostArray
 from ...core.dtypes import DType
 from ..opening import OpenedPath
-from ..stored import Member, fields_of, reader_of
+from ..stored import Member, fields_of
 
 MAGIC = npy.MAGIC_PREFIX
 MAX_HEADER_BYTES = 1 << 17
@@ -33,9 +33,8 @@ _PARSE_ERRORS = (
 def members(opened: OpenedPath) -> Iterator[Member]:
     """Describe the array of a file, or each field of a structured one."""
     stored, shape, fortran_order, start = read_header(opened.file, opened.size)
-    read_at = reader_of(opened.file)
     return fields_of(
-        "", stored, shape, read_at, start, fortran_order=fortran_order, untyped=opened.dtype
+        "", stored, shape, opened.read_at, start, fortran_order=fortran_order, untyped=opened.dtype
     )
 
 

@@ -14,36 +14,28 @@ import numpy as np
 from ...adapters.host_blocks import HostBlocks, little_endian, read_array
 from ...core.blocks import HostArray
 from ...core.dtypes import DTYPES, DType, name_of
+from .. import unread
 from ..opening import OpenedPath
-from ..stored import Member, contiguous, reader_of
+from ..stored import Member, contiguous
 from . import RAW, dumpable
 
 PLACEHOLDER_BYTES = 64  # how much of a file `refuse_placeholders` looks at
-# Signatures of what no format reads. These are not raw values, though --dtype would make them so.
-_NOT_RAW = {
-    "a compressed file; unpack it first": (
-        rb"\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|\xfd7zXZ\0|BZh[1-9]1AY&SY|\x04\x22\x4d\x18"
-    ),
-    "an archive; unpack it first": rb".{257}ustar[\0 ]|7z\xbc\xaf\x27\x1c",
-    "a pickle, and nothing is ever unpickled": (
-        rb"\x80[\4\5]\x95.{4}\0{4}|\x80[\2\3](\}q\0|\]q\0|c[a-z_.]+\n)"
-    ),
-    "a GGUF or GGML model, and those are not read": rb"GGUF|lmgg|fmgg|tjgg",
-    "text, such as the error that a server sends": rb'<\?xml |\{\s*"\w+"\s*:|Entry not found',
-}
+_SERVER_ERROR = re.compile(rb'<\?xml |\{\s*"\w+"\s*:|Entry not found')
 
 
 def members(opened: OpenedPath) -> list[Member]:
     """Describe a file as one flat array of the dtype that the user gave."""
-    for what, signature in _NOT_RAW.items():
-        if re.match(signature, opened.start[:512], re.DOTALL):
-            msg = f"it is {what}"
-            raise ValueError(msg)
+    # These are not raw values, though --dtype would make them so.
+    if cause := unread.by_signature(opened.start):
+        raise ValueError(cause)
+    if _SERVER_ERROR.match(opened.start):
+        msg = "it is text, such as the error that a server sends"
+        raise ValueError(msg)
     if opened.dtype is None:
         msg = "it has no header of a known format; if it is raw values, name them with --dtype"
-        raise ValueError(msg)
+        raise ValueError(unread.by_suffix(opened.path.name) or msg)
     shape = _flat_shape(opened.size, opened.dtype)
-    return [contiguous("", opened.dtype, shape, reader_of(opened.file), 0)]
+    return [contiguous("", opened.dtype, shape, opened.read_at, 0)]
 
 
 def holds(dtype: DType) -> bool:
@@ -76,9 +68,8 @@ def read(
 def refuse_placeholders(start: bytes) -> None:
     """Raise if a file that starts so is what a clone or a download leaves in place of the data."""
     start = start[:PLACEHOLDER_BYTES]
-    if start.startswith(b"version https://git-lfs"):
-        msg = "it is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
-        raise ValueError(msg)
+    if start.startswith(unread.LFS_POINTER):
+        raise ValueError(unread.LFS_CAUSE)
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         msg = "it is a web page, not the data; download it again"
         raise ValueError(msg)

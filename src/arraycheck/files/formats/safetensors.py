@@ -13,7 +13,8 @@ from ...adapters.host_blocks import HostBlocks, little_endian, read_array
 from ...core.blocks import HostArray
 from ...core.dtypes import DTYPES, DType
 from ..opening import OpenedPath
-from ..stored import Member, contiguous, reader_of
+from ..ranges import packed_size, reader_of
+from ..stored import Member, contiguous, packed
 
 FORMAT = 1
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -34,7 +35,9 @@ _CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_DTYPES = {code: DTYPES[name] for name, code in _CODES.items()}
+# These share their bytes, lowest bits first. They are read, and never written.
+_PACKED_CODES = {"float4_e2m1fn": "F4", "float6_e2m3fn": "F6_E2M3", "float6_e3m2fn": "F6_E3M2"}
+_DTYPES = {code: DTYPES[name] for name, code in (_CODES | _PACKED_CODES).items()}
 
 
 class Entry(NamedTuple):
@@ -43,6 +46,7 @@ class Entry(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     start: int
+    is_packed: bool = False
 
 
 def holds(dtype: DType) -> bool:
@@ -104,8 +108,13 @@ def read(
     entries, metadata = read_header(file, size)
     arrays = {}
     for name, entry in entries.items():
-        file.seek(entry.start)
-        arrays[name] = read_array(file, little_endian(entry.dtype), entry.shape)
+        dtype_stored = little_endian(entry.dtype)
+        if entry.is_packed and 0 not in entry.shape:
+            tensor = packed(name, entry.dtype, entry.shape, reader_of(file), entry.start)
+            arrays[name] = tensor.fetch_all().view(dtype_stored)
+        else:
+            file.seek(entry.start)
+            arrays[name] = read_array(file, dtype_stored, entry.shape)
     if _is_lone_array(entries, metadata):
         return next(iter(arrays.values()))
     return arrays
@@ -114,10 +123,12 @@ def read(
 def members(opened: OpenedPath) -> list[Member]:
     """Describe the tensors of a file. One that was dumped from a lone array has no name."""
     entries, metadata = read_header(opened.file, opened.size)
-    is_lone, read_at = _is_lone_array(entries, metadata), reader_of(opened.file)
+    is_lone = _is_lone_array(entries, metadata)
     return [
-        contiguous("" if is_lone else name, entry.dtype, entry.shape, read_at, entry.start)
-        for name, entry in entries.items()
+        (packed if is_packed else contiguous)(
+            "" if is_lone else name, dtype, shape, opened.read_at, start
+        )
+        for name, (dtype, shape, start, is_packed) in entries.items()
     ]
 
 
@@ -187,7 +198,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _nbytes(entry: Entry) -> int:
-    return math.prod(entry.shape) * entry.dtype.itemsize
+    bits = entry.dtype.bits if entry.is_packed else 8 * entry.dtype.itemsize
+    return packed_size(bits, math.prod(entry.shape))
 
 
 def _is_size(n: object) -> bool:
@@ -207,7 +219,7 @@ def _entry(name: str, fields: object, data_start: int, true_dtype: Any) -> Entry
     if code not in _DTYPES:
         msg = f"its tensor {name!r} has dtype {code!r}; these can be read: {', '.join(_DTYPES)}"
         raise ValueError(msg)
-    entry = Entry(_DTYPES[code], tuple(shape), data_start + begin)
+    entry = Entry(_DTYPES[code], tuple(shape), data_start + begin, _DTYPES[code].bits < 8)
     if true_dtype is not None:
         if str(true_dtype) not in DTYPES:
             msg = f"its tensor {name!r} has dtype {true_dtype!r}, which needs a newer arraycheck"

@@ -18,7 +18,8 @@ from ...core.dtypes import DType
 from ...core.trees import join
 from ..opening import OpenedPath, optional_library, read_json
 from ..stored import Member, Unread, sliced
-from . import ZARR
+from ..unread import inner_file
+from . import START_BYTES, ZARR
 
 _NODE_FILES = ZARR.markers  # each array or group is described by one
 
@@ -40,7 +41,8 @@ def members(opened: OpenedPath) -> Iterator[Member]:
             metadata = read_json(folder / marker) if marker else {}
             if marker == ".zarray" or metadata.get("node_type") == "array":
                 folders.clear()  # all below an array is its chunks
-                yield from _zarr_array(tensorstore, name, folder, metadata, untyped)
+                store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"})
+                yield from array_members(tensorstore, name, store.result(), metadata, untyped)
                 continue
         except ValueError as error:
             folders.clear()
@@ -48,13 +50,33 @@ def members(opened: OpenedPath) -> Iterator[Member]:
             continue
         links = [child for child in folders if (folder / child).is_symlink()]
         for other in sorted({*files, *links} - {*_NODE_FILES, ".zattrs", ".zmetadata"}):
-            yield Unread(f"{name}/{other}".lstrip("/"), "it is not an array of the store")
+            yield _stray(f"{name}/{other}".lstrip("/"), folder / other)
 
 
-def _zarr_array(
-    tensorstore: Any, name: str, folder: Path, metadata: dict[str, Any], untyped: DType | None
+def _stray(name: str, path: Path) -> Unread:
+    """Describe something in a store that is no array of it."""
+    if path.is_dir():
+        return Unread(name, "it is a link to a directory; scan that on its own", is_failure=True)
+    if not path.is_file():
+        return Unread(name, "it is not a regular file", is_failure=path.is_symlink())
+    with path.open("rb") as file:
+        return inner_file(name, file.read(START_BYTES), path.stat().st_size)
+
+
+def array_members(
+    tensorstore: Any,
+    name: str,
+    store: Any,
+    metadata: dict[str, Any],
+    untyped: DType | None,
+    *,
+    has_every_chunk: bool = False,
 ) -> Iterator[Member]:
-    """Describe an array. TensorStore opens a structured one a field at a time."""
+    """Describe the array at the root of a key-value store.
+
+    An absent chunk stands for the fill value, unless the writer says that it stored every chunk.
+    TensorStore opens a structured array a field at a time.
+    """
     version3 = "node_type" in metadata
     stated = metadata.get("data_type" if version3 else "dtype")
     fields = {None: stated}
@@ -70,14 +92,15 @@ def _zarr_array(
             continue
         spec: dict[str, Any] = {
             "driver": "zarr3" if version3 else "zarr",
-            "kvstore": {"driver": "file", "path": f"{folder.resolve()}/"},
+            "fill_missing_data_reads": not has_every_chunk,
             **({"field": field} if field else {}),
         }
         as_bytes = re.fullmatch(r"[<|]V([1248])", kind) if not field else None
         if as_bytes:  # TensorStore cannot hand these to NumPy, so they are read as integers
             fill = int.from_bytes(base64.b64decode(metadata.get("fill_value") or ""), "little")
             spec["metadata"] = metadata | {"dtype": f"<u{as_bytes[1]}", "fill_value": fill}
-        array = tensorstore.open(spec, open=True, assume_metadata=bool(as_bytes)).result()
+        opening = tensorstore.open(spec, kvstore=store, open=True, assume_metadata=bool(as_bytes))
+        array = opening.result()
         stored = np.dtype(kind) if as_bytes else array.dtype.numpy_dtype
         chunk = array.chunk_layout.read_chunk.shape
         fetch = functools.partial(_zarr_block, array)
