@@ -120,12 +120,12 @@ def test_an_onnx_model_that_is_incomplete(tmp_path):
     assert_refused(path, "no file of its directory")
 
 
-def save_gguf(path, tensors, alignment=None, **options):
+def save_gguf(path, tensors, alignment=None, tokens=("a", "", "語"), **options):
     """Write arrays, or pairs of quantized bytes and their type."""
     import gguf
 
     writer = gguf.GGUFWriter(path, "llama", **options)
-    writer.add_token_list(["a", "", "語"])
+    writer.add_token_list(tokens)
     writer.add_token_scores([0.0, -INF, 1.0])
     writer.add_array("nested", [[1, 2], [3]])
     if alignment:
@@ -149,6 +149,7 @@ def test_gguf(tmp_path, nan_at, order, alignment):
     arrays = {"f32": x, "f16": x.astype("f2"), "f64": x.astype("f8"), "i16": np.int16([1, 2, 3])}
     path = save_gguf(tmp_path / "m.gguf", arrays, alignment, endianess=gguf.GGUFEndian[order])
     assert_holds(path, arrays)
+    assert_holds(save_gguf(path, arrays, tokens=[str(n) for n in range(20_000)]), arrays)
 
 
 QUANTIZED = """Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S

@@ -4,8 +4,6 @@ Each tensor is cut into tiles, and a few tiles make a task for a pool of threads
 tile at a time, and only a bounded number of tasks are queued. Their results are merged in the order
 of submission, so that sums do not depend on which thread finished first.
 
-Checksums are verified last, when the reading has done most of their work.
-
 A tensor that cannot be read becomes an `Omission`, and the scan goes on with the others. With
 ``--scheduler``, `scan_file` runs on a Dask worker, so its arguments and result must be picklable.
 """
@@ -102,11 +100,9 @@ def scan_file(
             scan.omissions.extend(missing_from(found, (member.name for member in members)))
             if not members:
                 scan.omissions.append(Omission(file, "", "it holds no tensors", False))
-            outcomes = list(_outcomes(wanted, request, advance))
+            outcomes = _verified(wanted, _outcomes(wanted, request, advance))
             unread = []
             for member, outcome in zip(wanted, outcomes, strict=True):
-                if not isinstance(outcome, Unread):
-                    outcome = damaged(member) or outcome
                 if isinstance(outcome, Unread):
                     unread.append(outcome)
                 elif is_sentinel(member, outcome[0]):
@@ -152,6 +148,25 @@ def _outcomes(
                 yield next(stored) if isinstance(member, Stored) else member
 
 
+def _verified(members: list[Member], outcomes: Iterator[_Outcome]) -> list[_Outcome]:
+    """Take the members' outcomes as they are read, and replace those whose checksum is wrong.
+
+    Several tensors may share a checksum. It is verified after the last of them, when the reading
+    has done its work.
+    """
+    checksums = [member.verify if isinstance(member, Stored) else None for member in members]
+    last_user = {checksum: number for number, checksum in enumerate(checksums)}
+    results, damage = [], {}
+    for number, outcome in enumerate(outcomes):
+        results.append(outcome)
+        if last_user[checksums[number]] == number:
+            damage[checksums[number]] = damaged(members[number])
+    for number, checksum in enumerate(checksums):
+        if (unread := damage[checksum]) and not isinstance(results[number], Unread):
+            results[number] = unread._replace(name=members[number].name)
+    return results
+
+
 def _cast_for(dtype: DType | None, request: Request) -> "Cast | None":
     """Return the cast to count. A checkpoint's integers are indices and counters, and get none."""
     return request.cast if dtype is not None and dtype.is_float else None
@@ -178,6 +193,7 @@ def _read_tiles(tensor: Stored, tiles: list[BlockIndex], cast: "Cast | None") ->
         partials.append(partial_of(tensor, block, index))
         if cast is not None:
             tallies.append(cast.tally(block, tensor.dtype))
+        del block  # so that the next gets the same memory, with no page faults
     return merge(partials), tallies
 
 

@@ -195,13 +195,17 @@ class _Header:
             raise ValueError(msg)
 
     def _skip_strings(self, count: int) -> None:
-        """Move past strings. This runs for each token, so it asks the file for no position."""
-        file, position, is_little = self._file, self._file.tell(), self.order == "<"
-        for _ in range(count):
-            position += 8 + int.from_bytes(file.read(8), "little" if is_little else "big")
-            if position > self._size:
-                raise self._truncated()
-            file.seek(position)
+        """Move past strings. There is one for each token, so many are walked for each read."""
+        length_at = struct.Struct(f"{self.order}Q").unpack_from
+        while count:
+            self._require(8)
+            data, offset = self._file.read(1 << 16), 0
+            last = len(data) - 8
+            while count and offset <= last:
+                offset += 8 + length_at(data, offset)[0]
+                count -= 1
+            self._require(offset - len(data))
+            self._file.seek(offset - len(data), os.SEEK_CUR)
 
     def _require(self, size: int) -> None:
         if self._file.tell() + size > self._size:

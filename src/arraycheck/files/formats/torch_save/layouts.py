@@ -24,7 +24,10 @@ from .unpickling import name_of, unpickle
 # name for its storages. Only TorchScript has the second.
 _PICKLES = {"data": "", "constants": "constants"}
 # What holds no weights. Of the inputs that a module was traced with, only the shapes are kept.
-_BOOKKEEPING = re.compile(r"code/.*|traced_inputs(\.pkl|/.*)")
+_BOOKKEEPING = re.compile(
+    r"version|\.format_version|\.storage_alignment|\.data/(serialization_id|version)"
+    r"|code/.*|traced_inputs(\.pkl|/.*)"
+)
 
 
 def read_saved(read_at: ReadAt, size: int) -> Iterator[Member]:

@@ -8,7 +8,7 @@ put into it. The result is a description of the objects, whatever libraries they
 import functools
 import pickle
 import pickletools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, ClassVar, Self
 
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # which protocol 2 writes
@@ -20,16 +20,18 @@ class Pickled:
     A function or a class that is only referred to is a subclass, not an instance.
     """
 
+    __slots__ = ("args", "elements", "items", "state")  # there may be millions
+
     name: ClassVar[str] = ""  # of what would be called, with its module
     args: tuple[Any, ...]
     state: Any  # usually its attributes
-    items: list[tuple[Any, Any]]  # of a mapping
-    elements: list[Any]  # of a list or a set
+    items: Sequence[tuple[Any, Any]]  # of a mapping
+    elements: Sequence[Any]  # of a list or a set
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         """Record a call. An unpickler may skip `__init__`, and never skips this."""
         self = super().__new__(cls)
-        self.args, self.state, self.items, self.elements = args, None, [*keywords.items()], []
+        self.args, self.state, self.items, self.elements = args, None, (*keywords.items(),), ()
         return self
 
     def __call__(self, *args: Any) -> "Pickled":
@@ -40,20 +42,27 @@ class Pickled:
         self.state = state if self.state is None else [self.state, state]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.items.append((key, value))
+        self.items = _extended(self.items, [(key, value)])
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
     def extend(self, elements: Iterable[Any]) -> None:
         """Record the elements of a list."""
-        self.elements.extend(elements)
+        self.elements = _extended(self.elements, elements)
 
     def append(self, element: Any) -> None:
         """Record an element of a list or a set."""
-        self.elements.append(element)
+        self.extend([element])
 
     add = append
+
+
+def _extended(values: Sequence[Any], more: Iterable[Any]) -> list[Any]:
+    """Extend a list that is only made when it is needed."""
+    values = values if isinstance(values, list) else list(values)
+    values.extend(more)
+    return values
 
 
 def name_of(reference: object) -> str:
@@ -64,7 +73,7 @@ def name_of(reference: object) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _stand_in(name: str) -> type[Pickled]:
-    return type("Pickled", (Pickled,), {"name": name})
+    return type("Pickled", (Pickled,), {"name": name, "__slots__": ()})
 
 
 class _Unpickler(pickle.Unpickler):
