@@ -438,7 +438,8 @@ def bench(session):
     """Measure speed and memory beside the peers. Run it on an idle machine."""
     _install(session, "jax", "torch", "paddle", "ecosystem", "transformers", "nvrtc")
     session.install(*(line for line in _requirements("downstream") if _name(line) == "diffrax"))
+    session.install("flax", "keras", "zstandard", *_requirements("exported"))
     _install_project(session)
-    everything = "measure gpu_overhead jit tracing solvers run testing cli".split()
+    everything = "measure gpu_overhead jit tracing solvers run testing cli formats".split()
     for name in session.posargs or everything:
         session.run("python", f"benchmarks/{name}.py")

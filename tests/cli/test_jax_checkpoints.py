@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import zipfile
 
 import ml_dtypes
@@ -17,6 +18,7 @@ from support.checkpoints import (
     assert_holds,
     assert_refused,
     replace_value,
+    scan_in_a_process,
     small_blocks,  # noqa: F401
     weights,
 )
@@ -49,17 +51,41 @@ def save_with_orbax(path, tree, **layout):
 @sound_and_not
 @pytest.mark.parametrize("use_ocdbt", [True, False])
 @pytest.mark.parametrize("use_zarr3", [True, False])
-def test_orbax(tmp_path, nan_at, use_ocdbt, use_zarr3):
+@pytest.mark.parametrize("largest_chunk", [50, 5000], ids=["streamed", "whole"])
+def test_orbax(tmp_path, monkeypatch, nan_at, use_ocdbt, use_zarr3, largest_chunk):
     import jax
 
-    expected = arrays(nan_at)
-    mesh = jax.sharding.Mesh(jax.devices()[:4], "x")
-    sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
+    monkeypatch.setattr("arraycheck.files.stored.CHUNKED_BLOCK_BYTES", largest_chunk)
+
+    expected = arrays(nan_at) | {"kernel": weights(60, 50, nan_at=nan_at)}
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("x", "y"))
+    sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x", "y"))
     params = expected | {"kernel": jax.device_put(expected["kernel"], sharding)}
     tree = {"params": params, "layers": [None, np.ones(2)], "step": 3, "note": "words"}
     path = save_with_orbax(tmp_path / "step", tree, use_ocdbt=use_ocdbt, use_zarr3=use_zarr3)
     assert_holds(path, under("params", expected) | {"layers.1": np.ones(2), "step": 3})
     assert "passed over" not in arraycheck("scan", tmp_path).out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("use_zarr3", [True, False])
+def test_a_large_chunk_takes_little_memory(tmp_path, use_zarr3):
+    x = np.ones(40_000_000, np.float32)
+    x[-1] = NAN
+    x[:9999] = weights(9999)  # or the chunk would be small enough to lie in the index
+    done, megabytes = scan_in_a_process(
+        save_with_orbax(tmp_path / "step", {"w": x}, use_zarr3=use_zarr3)
+    )
+    assert ("1 NaN, first at [39999999]" in done.stdout, megabytes < 150) == (True, True)
+
+
+@pytest.mark.parametrize("use_zarr3", [True, False])
+def test_a_streamed_chunk_that_is_cut_or_read_backwards(tmp_path, use_zarr3):
+    x = weights(30, 40)
+    path = save_with_orbax(tmp_path / "step", {"w": x}, use_ocdbt=False, use_zarr3=use_zarr3)
+    assert_every_cut_is_refused(path / "w" / ("c/0/0" if use_zarr3 else "0.0"), path, steps=9)
+    np.savez(tmp_path / "x.npz", w=np.asfortranarray(x * np.where(x == x[7, 9], 2, 1)))
+    assert ac.compare(path, tmp_path / "x.npz").first.worst == (7, 9)  # which takes a second pass
 
 
 def test_a_run_of_orbaxs_manager(tmp_path):
@@ -76,7 +102,9 @@ def test_a_run_of_orbaxs_manager(tmp_path):
     findings = ac.compare(tmp_path / "0", tmp_path / "1").findings
     assert [(row.name, row.worst) for row in findings] == [("params.w", (1, 1))]
     (tmp_path / "0" / "state").rename(tmp_path / "0" / "state.orbax-checkpoint-tmp")
-    assert_refused(tmp_path / "0", "has not finished saving")
+    assert_refused(
+        tmp_path / "0", "has not finished saving", "state: this shard of the checkpoint is missing"
+    )
 
 
 def test_an_orbax_database_that_is_incomplete(tmp_path):

@@ -128,6 +128,19 @@ def test_hdf5_is_read_to_its_end_and_no_further(tmp_path, poisoned, layout, user
     assert (done.status, "tensor 'summed'" in done.err) == (2, True)
 
 
+@pytest.mark.needs("ecosystem")
+def test_compare_decodes_a_large_chunk_once(tmp_path, poisoned, monkeypatch):
+    import h5py
+
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("w", data=poisoned, chunks=(20, 15), compression="gzip")
+    np.savez(tmp_path / "x.npz", w=poisoned)
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *x: reads.append(x) or read(*x))
+    assert ac.compare(tmp_path / "x.npz", tmp_path / "x.h5").first is None
+    assert len(reads) == 2
+
+
 @pytest.mark.needs("zarr")
 def test_weights_that_were_put_into_a_zarr_store_are_not_passed_over(tmp_path):
     import zarr

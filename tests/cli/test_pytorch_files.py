@@ -30,11 +30,11 @@ from support.checkpoints import (
     assert_refused,
     float4_of,
     replace_value,
+    scan_in_a_process,
     small_blocks,  # noqa: F401
     weights,
 )
 from support.command import arraycheck, scanned
-from support.process import run_python
 
 pytestmark = pytest.mark.needs("checkpoints")
 
@@ -244,7 +244,11 @@ def test_a_pickle_past_a_limit_is_refused(torch, tmp_path):
         wide = [wide] * 10
     for _ in range(150):
         deep = {"a": deep}
-    for content, cause in [(wide, "repeats the same containers"), (deep, "limit of 100 levels")]:
+    for content, cause in [
+        (wide, "repeats the same containers"),
+        (deep, "limit of 100 levels"),
+        (torch.ones(1).expand(10**15), "repeats its storage"),
+    ]:
         torch.save(content, path)
         done = arraycheck("scan", path)
         assert (done.status, cause in done.err) == (2, True)
@@ -311,15 +315,7 @@ def test_an_exported_program_is_not_passed_over(torch, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_large_checkpoint_takes_little_memory_and_no_pytorch(torch, save):
     path = save({"column": torch.zeros(10_000, 8_000)[:, 5], "args": argparse.Namespace()})
-    done = run_python(
-        """
-        import re, sys
-        from arraycheck.cli.main import main
-        status = main(["scan", sys.argv[1]])
-        peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-        print(status, int(peak) < 150_000, "torch" in sys.modules)
-        """,
-        path,
-    )
+    done, megabytes = scan_in_a_process(path)
     path.unlink()
-    assert done.stdout.endswith("10,000 values in 1 file: no NaN or Inf\n0 True False\n")
+    assert done.stdout.endswith("10,000 values in 1 file: no NaN or Inf\n")
+    assert (megabytes < 150, "torch" in done.stderr.split()) == (True, False)

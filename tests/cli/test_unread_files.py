@@ -62,6 +62,7 @@ SUSPECT = {
 }
 HARMLESS = {
     "config.json": b"{}",
+    "class.weights.json": b"[0.5, 2]",
     "tokenizer.json": json.dumps(dict.fromkeys(range(9999), "語"), ensure_ascii=False).encode(),
     "LICENSE": "語".encode() * 9999,
     "README.md": "é".encode("latin-1") * 99_999,

@@ -8,6 +8,7 @@ import arraycheck as ac
 from arraycheck.files import stored
 
 from .command import arraycheck
+from .process import run_python
 
 NAN, INF = float("nan"), float("inf")
 
@@ -65,6 +66,19 @@ def assert_every_cut_is_refused(path, checkpoint=None, steps=60):
         done = arraycheck("scan", checkpoint or path)
         assert (done.status, path.name in done.err) == (2, True), (size, done.err)
     path.write_bytes(content)
+
+
+def scan_in_a_process(path):
+    """Return the process, whose standard error names its modules, and its peak megabytes."""
+    code = """
+        import re, sys
+        from arraycheck.cli.main import main
+        main(["scan", sys.argv[1]])
+        peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+        print(*sys.modules, peak, file=sys.stderr)
+    """
+    done = run_python(code, path)
+    return done, int(done.stderr.split()[-1]) / 1000
 
 
 def replace_value(path, old, new):

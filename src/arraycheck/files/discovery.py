@@ -20,10 +20,7 @@ from .checkpoints import cause_of
 from .opening import beside, read_json
 from .stored import Unread
 
-_INDEX_SUFFIXES = (
-    *(f".{suffix}.index.json" for suffix in ("safetensors", "bin", "msgpack", "h5")),
-    ".weights.json",  # Keras
-)
+_INDEX_SUFFIXES = tuple(f".{kind}.index.json" for kind in ("safetensors", "bin", "msgpack", "h5"))
 SHARD = re.compile(
     r"(.*)-(\d{1,5})-of-(\d{1,5})(\.(?:safetensors|bin|pth?|msgpack|h5|gguf))", re.DOTALL
 )
@@ -122,8 +119,10 @@ def _visit(path: Path, visited: set[Path], *, named: bool) -> Iterator[FoundFile
             yield omitted("not a regular file")
         elif path.name.startswith("._") and not named and _is_apple_double(path):
             yield omitted("the attributes that macOS keeps beside a file")
-        elif path.name.endswith(_INDEX_SUFFIXES):
+        elif _is_index(path):
             yield from _shards(path)
+        elif path.name == "_CHECKPOINT_METADATA" and not named:
+            yield from _missing_items(path)
         else:
             yield _visit_file(path, named=named)
     except (OSError, ValueError) as error:
@@ -176,13 +175,28 @@ def _is_apple_double(path: Path) -> bool:
 
 def holds_arrays(path: Path) -> bool:
     """Whether a regular file's name or first bytes say that it is of arrays."""
-    if formats.by_suffix(path) is not None or path.name.endswith(_INDEX_SUFFIXES):
+    if formats.by_suffix(path) is not None or _is_index(path):
         return True
     with path.open("rb") as file:
         start = file.read(formats.START_BYTES)
         if formats.is_zip(start) or formats.by_content(file):
             return True
     return unread.suspicion(path.name, start, size=0) is not None  # a damaged log may be binary
+
+
+def _is_index(path: Path) -> bool:
+    if path.name.endswith(".weights.json"):  # as Keras names one, and as a config might be named
+        with path.open("rb") as file:
+            return b'"weight_map"' in file.read(formats.START_BYTES)
+    return path.name.endswith(_INDEX_SUFFIXES)
+
+
+def _missing_items(listing: Path) -> Iterator[Omission]:
+    """Yield what a step of Orbax lacks. Each of its items, such as the weights, is a directory."""
+    items = read_json(listing).get("item_handlers")
+    for name in items if isinstance(items, dict) else ():
+        if not beside(listing.parent, name).exists():
+            yield _missing(listing.parent / name)
 
 
 def _shards(index: Path) -> Iterator[FoundFile | Omission]:

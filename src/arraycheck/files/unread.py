@@ -61,7 +61,7 @@ _TEXT_NAME = re.compile(r".*\.(txt|md|rst|json|jsonl|ya?ml|toml|log|out|err|html
 _HARMLESS_NAME = re.compile(
     r"""(.*[._-])?(tokenizer|spiece|sentencepiece|spm|bpe)\.model(\.v\w+)? | .*\.spm
     | .*\.(png|jpe?g|gif|webp|bmp|ico|pdf|wav|mp3|flac|ogg|mp4|webm|mov|ttf|woff2?)
-    | .*\.(pyc|pyd|so|dll|dylib|wandb) | events\.out\.tfevents\..* | \.ds_store | thumbs\.db
+    | .*\.(pyc|wandb) | events\.out\.tfevents\..* | \.ds_store | thumbs\.db
     | fingerprint\.pb | keras_metadata\.pb
     """,
     re.VERBOSE | re.DOTALL,

@@ -45,13 +45,9 @@ def _blocks(a: Stored, b: Stored) -> Iterator[tuple[BlockIndex, HostArray, HostA
     if a.order is not None and b.order is not None and a.order != b.order and 0 not in b.shape:
         # A contiguous block of `a` is scattered over all of `b`, so read `b` whole, once.
         b = dataclasses.replace(b, fetch=b.fetch_all().__getitem__, order=None)
-    # Tile by the tensor for which it matters more: one that is contiguous, or else chunked.
-    if a.order is not None:
-        lead = a
-    elif b.order is not None or a.chunk is None:
-        lead = b
-    else:
-        lead = a
+    # Tile by the tensor for which it matters more. Any part of a chunk costs the whole chunk, so
+    # that is the one with the larger chunks, and failing that one that is contiguous.
+    lead = max(a, b, key=lambda x: (math.prod(x.chunk or ()), x.order is not None))
     for index in lead.tiles(min(a.block_size, b.block_size)):
         yield index, a.fetch(index), b.fetch(index)
 

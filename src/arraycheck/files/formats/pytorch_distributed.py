@@ -14,14 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ...core.blocks import BlockIndex, HostArray, origin_of, shape_of
+from ...core.blocks import BlockIndex
 from ...core.dtypes import DTYPES, DType
 from ...core.formatting import natural_order
 from .. import stored
+from ..checkpoints import cause_of
+from ..measure import damaged
 from ..opening import OpenedPath, beside
 from ..ranges import reopening_reader, shifted
+from ..shards import Shards
 from ..stored import Member, Stored, Unread, checked_shape
 from ..trees import Leaf, members_of
 from .torch_save.layouts import read_saved
@@ -45,7 +46,8 @@ def members(opened: OpenedPath) -> Iterator[Member]:
             msg = f"its {path.name} does not describe a distributed checkpoint"
             raise ValueError(msg) from None
         except ValueError as error:
-            raise ValueError(f"{path.name}: {error}") from None  # noqa: EM102
+            msg = f"{path.name}: {error}"
+            raise ValueError(msg) from None
 
     unusable: set[Path] = set()
     yield from _check_files(opened.path, itertools.chain(*items.values()), unusable)
@@ -77,8 +79,20 @@ class _Item(NamedTuple):
             raise ValueError(msg)
         try:
             return list(read_saved(shifted(reopening_reader(self.file), self.offset), self.length))
-        except ValueError as error:
-            raise ValueError(f"in {self.file.name}: {error}") from None  # noqa: EM102
+        except Exception as error:  # `zipfile` has errors of its own
+            raise self.error(cause_of(error)) from None
+
+    def shard(self, dtype: DType) -> Stored:
+        match self.members():
+            case [Stored() as shard] if (shard.dtype, shard.shape) == (dtype, self.shape):
+                return shard
+            case [Unread(cause=cause), *_]:
+                raise self.error(cause)
+        cause = "it is not the tensor that the metadata describes"
+        raise self.error(cause)
+
+    def error(self, cause: object) -> ValueError:
+        return ValueError(f"in {self.file.name}: {cause}")
 
 
 def _metadata_files(path: Path) -> list[Path]:
@@ -157,94 +171,44 @@ def _tensors(name: str, description: dict[str, Any], items: list[_Item]) -> Iter
                 copies.append([])
             copies[seen[item.origin]].append(item)
             seen[item.origin] += 1
-    for number, shards in enumerate(copies):
-        joined = _Shards(DTYPES[dtype], shape, shards)
-        yield _Sharded(
-            joined.dtype,
-            shape,
-            joined.fetch,
-            name=_name_of_copy(name, number),
-            block_size=stored.BLOCK_BYTES // joined.dtype.itemsize,
-            thread_safe=True,
-            backend="torch",
-            verify=joined.verify,
-            shards=joined,
-        )
+    for number, copy in enumerate(copies):
+        copy.sort(key=lambda item: item.origin)
+        yield _joined(_name_of_copy(name, number), DTYPES[dtype], shape, copy)
 
 
-class _Shards:
-    """The shards of one tensor. Each is opened when it is first needed."""
+def _joined(name: str, dtype: DType, shape: tuple[int, ...], items: list[_Item]) -> Stored:
+    boxes = [(item.origin, item.shape) for item in items]
+    shards = Shards(shape, boxes, lambda number: items[number].shard(dtype))
 
-    def __init__(self, dtype: DType, shape: tuple[int, ...], items: list[_Item]) -> None:
-        self.dtype, self.items = dtype, sorted(items, key=lambda item: item.origin)
-        self._opened: dict[int, Stored] = {}
-        grid = (len(items), len(shape))
-        self._starts = np.array([item.origin for item in self.items], np.int64).reshape(grid)
-        self._stops = self._starts + np.array([i.shape for i in self.items], np.int64).reshape(grid)
-        covered = sum(math.prod(item.shape) for item in items)
-        if covered != math.prod(shape) or (self._stops > shape).any():
-            msg = f"its shards hold {covered:,} values, and do not make up {list(shape)}"
-            raise ValueError(msg)
+    def verify() -> None:
+        for number, item in enumerate(items):
+            if damage := damaged(shards[number]):
+                raise item.error(damage.cause)
+        shards.forget()
 
-    def shard(self, number: int) -> Stored:
-        """Open a shard."""
-        if number not in self._opened:
-            item = self.items[number]
-            match item.members():
-                case [Stored() as shard] if (shard.dtype, shard.shape) == (self.dtype, item.shape):
-                    self._opened.setdefault(number, shard)  # another thread may have been first
-                case [Unread(cause=cause), *_]:
-                    raise ValueError(f"in {item.file.name}: {cause}")  # noqa: EM102
-                case _:
-                    msg = f"in {item.file.name}: it is not the tensor that the metadata describes"
-                    raise ValueError(msg)
-        return self._opened[number]
-
-    def fetch(self, index: BlockIndex) -> HostArray:
-        """Fetch a block from the shards that it touches."""
-        origin, shape = np.array(origin_of(index), np.int64), shape_of(index)
-        lows = np.maximum(self._starts, origin)
-        highs = np.minimum(self._stops, origin + np.array(shape, np.int64))
-        block, filled = None, 0
-        for number in np.flatnonzero((lows < highs).all(axis=1)).tolist():
-            low, high, start = lows[number], highs[number], self._starts[number]
-            piece = self.shard(number).fetch(_box(low - start, high - start))
-            if piece.shape == shape:
-                return piece
-            block = np.empty(shape, piece.dtype) if block is None else block
-            block[_box(low - origin, high - origin)] = piece
-            filled += piece.size
-        if block is None or filled != block.size:
-            msg = "its shards overlap, and leave a gap"
-            raise ValueError(msg)
-        return block
-
-    def verify(self) -> None:
-        """Verify the checksum of every shard."""
-        for number, item in enumerate(self.items):
-            verify = self.shard(number).verify
-            try:
-                if verify:
-                    verify()
-            except ValueError as error:
-                raise ValueError(f"in {item.file.name}: {error}") from None  # noqa: EM102
-        self._opened.clear()
-
-
-def _box(start: HostArray, stop: HostArray) -> BlockIndex:
-    return tuple(map(slice, start.tolist(), stop.tolist()))
+    return _Sharded(
+        dtype,
+        shape,
+        shards.fetch,
+        name=name,
+        block_size=stored.BLOCK_BYTES // dtype.itemsize,
+        thread_safe=True,
+        backend="torch",
+        verify=verify,
+        shards=shards,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Sharded(Stored):
-    """A tensor that is quickest to read a shard at a time."""
+    """A tensor that is quickest to read a shard at a time, each in its own order."""
 
-    shards: _Shards
+    shards: Shards
 
     def tiles(self, block_size: int | None = None) -> Iterator[BlockIndex]:
-        for number, item in enumerate(self.shards.items):
-            for tile in self.shards.shard(number).tiles(block_size or self.block_size):
+        for number, (origin, _) in enumerate(self.shards.boxes):
+            for tile in self.shards[number].tiles(block_size or self.block_size):
                 yield tuple(
                     slice(start + axis.start, start + axis.stop)
-                    for start, axis in zip(item.origin, tile, strict=True)
+                    for start, axis in zip(origin, tile, strict=True)
                 )

@@ -43,6 +43,7 @@ STORAGE_DTYPES = {
     "QUInt2x4Storage": "quint2x4",
     "UntypedStorage": "uint8",
 }
+_MAX_REPEATED = 2**32  # `expand` can make a tensor of any size from a few bytes
 _FLOAT4_PAIR = "float4_e2m1fn_x2"
 _PACKED_INTEGERS = {"quint4x2": "uint4", "quint2x4": "uint2"}
 
@@ -147,6 +148,9 @@ class Rebuilder:
         last = start + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
         if math.prod(shape) and last + itemsize > size:
             msg = f"it is damaged: it reaches past the {entry.size:,} bytes of its storage"
+            raise ValueError(msg)
+        if math.prod(shape) > max(size, _MAX_REPEATED):
+            msg = f"it repeats its storage to more values than the limit of {_MAX_REPEATED:,}"
             raise ValueError(msg)
         view = strided("", DTYPES[dtype], shape, steps, read_at, start, big_endian=self._big_endian)
         return dataclasses.replace(

@@ -2,18 +2,21 @@
 
 TensorStore reads both, as it does for Orbax itself, which would import JAX and restore whole
 arrays. The file ``_METADATA`` lists the leaves, so one that is absent is known to be missing.
+`streaming` takes over the arrays whose chunks are too large to hold.
 """
 
+import functools
 import json
-import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints import cause_of
-from ..opening import OpenedPath, beside, optional_library, read_json
-from ..stored import Loaded, Member, Stored, Unread
-from . import zarr
+from ...checkpoints import cause_of
+from ...opening import OpenedPath, beside, optional_library, read_json
+from ...stored import Loaded, Member, Stored, Unread
+from .. import zarr
+from .locations import Location, database_locations
+from .streaming import streamed
 
 _ARRAY_FILES = (".zarray", "zarr.json")
 _OWN_FILES = (
@@ -38,13 +41,14 @@ def members(opened: OpenedPath) -> Iterator[Member]:
     """Describe the arrays of a checkpoint, by their dotted paths in the tree."""
     tensorstore = optional_library("tensorstore", "an Orbax checkpoint", "orbax")
     path, metadata = opened.path, _metadata(opened.path)
-    if _UNFINISHED in path.absolute().name:
+    if any(_UNFINISHED in name for name in path.absolute().parts[-2:]):  # an item, or its step
         yield Unread("", "Orbax has not finished saving it", is_failure=True)
     leaves = _leaves(metadata)
     spec: dict[str, Any] = {"driver": "file", "path": f"{path.resolve()}/"}
     is_database = (path / "manifest.ocdbt").exists()
+    locations = {}
     if is_database:
-        _check_data_files(tensorstore, tensorstore.KvStore.open(spec).result(), path)
+        locations = database_locations(tensorstore, tensorstore.KvStore.open(spec).result(), path)
         cache = {"total_bytes_limit": _INDEX_CACHE_BYTES}
         spec = {"driver": "ocdbt", "base": spec, "cache_pool": cache}
     elif leaves and (metadata.get("use_ocdbt") or any(path.glob("ocdbt.process_*"))):
@@ -54,6 +58,12 @@ def members(opened: OpenedPath) -> Iterator[Member]:
     places = (key.decode().rpartition("/") for key in store.list().result())
     arrays = {name: file for name, _, file in places if file in _ARRAY_FILES}
     complete = bool(metadata.get("store_array_data_equal_to_fill_value"))
+
+    def locate(name: str, key: str) -> Location | None:
+        if not is_database and (file := path / name / key).is_file():
+            return Location(file, 0, file.stat().st_size)
+        return locations.get(f"{name}/{key}")
+
     for name in leaves | (arrays if is_database else {}):
         if name not in arrays:
             yield Unread(name, "_METADATA lists it, but it is not there", is_failure=True)
@@ -64,32 +74,14 @@ def members(opened: OpenedPath) -> Iterator[Member]:
             for member in zarr.array_members(
                 tensorstore, name, array, described, opened.dtype, has_every_chunk=complete
             ):
-                if leaves.get(name) == "scalar" and isinstance(member, Stored) and not member.shape:
-                    member = Loaded(name, member.fetch_all()[()])  # it was a plain number
-                yield member
+                if not isinstance(member, Stored):
+                    yield member
+                elif leaves.get(name) == "scalar" and not member.shape:  # it was a plain number
+                    yield Loaded(name, member.fetch_all()[()])
+                else:
+                    yield streamed(member, described, functools.partial(locate, name))
         except ValueError as error:
             yield Unread(name, cause_of(error), is_failure=True)
-
-
-def _check_data_files(tensorstore: Any, directory: Any, path: Path) -> None:
-    """Refuse a database that lacks some of its data, before any is read.
-
-    TensorStore would notice only on getting there, and would not say which file it was.
-    """
-    versions = tensorstore.ocdbt.dump(directory).result()["versions"]
-    pending = [version["root"] for version in versions[-1:]]
-    while pending:
-        entry = pending.pop()
-        location = entry.get("location") or entry.get("indirect_value")
-        if location is None:  # a small value is in the index itself
-            continue
-        kind, folder, name, offset, length = map(urllib.parse.unquote, location.split(":"))
-        file = beside(path, folder + name)
-        if not file.is_file() or file.stat().st_size < int(offset) + int(length):
-            msg = f"its file {folder}{name} is {'truncated' if file.is_file() else 'missing'}"
-            raise ValueError(msg)
-        if kind == "btreenode":
-            pending += tensorstore.ocdbt.dump(directory, location).result()["entries"]
 
 
 def _metadata(path: Path) -> dict[str, Any]:
