@@ -99,6 +99,9 @@ def test_an_onnx_model_that_is_incomplete(tmp_path):
 
     x = weights(50, 50)
     assert_every_cut_is_refused(save_onnx(tmp_path / "m.onnx", graph_of({"w": x, "b": x[0]})))
+    with (tmp_path / "m.onnx").open("ab") as file:
+        file.write(b"\xfa\x07\x90\x4e" + x.tobytes())  # field 127, of 10,000 bytes
+    assert_refused(tmp_path / "m.onnx", "10,000 bytes in a field")
     options = {"save_as_external_data": True, "location": "m.onnx_data"}
     path, data = (
         save_onnx(tmp_path / "m.onnx", graph_of({"w": x}), **options),

@@ -57,6 +57,8 @@ def cause_of(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     text = str(error).partition("\n")[0].partition(" [source locations=")[0]
-    if isinstance(error, (ValueError, TypeError)):
+    if isinstance(error, KeyError):
+        return f"it is damaged: it lacks {text}"
+    if isinstance(error, (ValueError, TypeError)) and not isinstance(error, UnicodeError):
         return text
     return f"it is damaged: {text or type(error).__name__}"

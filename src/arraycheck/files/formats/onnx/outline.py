@@ -31,12 +31,15 @@ def parse_into(message: Any, file: BinaryIO, end: int, depth: int = 0) -> None:
             msg = f"it is {state}: a field ends at byte {payload + size:,} of {end:,}"
             raise ValueError(msg)
         field = message.DESCRIPTOR.fields_by_number.get(number)
-        if size > SMALL_BYTES and field is not None and field.message_type is not None:
+        if size > SMALL_BYTES and field is None:  # protobuf would skip it, and any weights in it
+            msg = f"it has {size:,} bytes in a field that this release of onnx does not know"
+            raise ValueError(msg)
+        if size > SMALL_BYTES and field.message_type is not None:
             inner = getattr(message, field.name)
             parse_into(
                 inner.add() if hasattr(inner, "add") else inner, file, payload + size, depth + 1
             )
-        elif size > SMALL_BYTES and field is not None and field.full_name in _DATA_FIELDS:
+        elif size > SMALL_BYTES and field.full_name in _DATA_FIELDS:
             message.external_data.add(key=IN_PLACE, value=f"{payload} {size}")
             file.seek(payload + size)
         else:

@@ -77,11 +77,18 @@ def _stand_in(name: str) -> type[Pickled]:
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], persistent: Callable[[Any], object]) -> None:
+        super().__init__(file, encoding="latin1")  # as Python 2's strings of bytes need
+        self._persistent = persistent
+
+    def persistent_load(self, pid: Any) -> object:
+        return self._persistent(pid)
+
     def find_class(self, module: str, name: str) -> type[Pickled]:
         return _stand_in(f"{_PYTHON2_MODULES.get(module, module)}.{name}")
 
 
-def unpickle(file: IO[bytes], persistent: Callable[[Any], object] | None = None) -> Any:
+def unpickle(file: IO[bytes], persistent: Callable[[Any], object] = Pickled) -> Any:
     """Read the pickle at a file's position, and stop at its end.
 
     `persistent` gives the value for each reference to something outside the pickle.
@@ -91,12 +98,10 @@ def unpickle(file: IO[bytes], persistent: Callable[[Any], object] | None = None)
         _check_opcodes(file)
         end = file.tell()
         file.seek(start)
-        unpickler = _Unpickler(file, encoding="latin1")  # as Python 2's strings of bytes need
-        if persistent is not None:
-            unpickler.persistent_load = persistent  # type: ignore[method-assign]
-        value = unpickler.load()
+        value = _Unpickler(file, persistent).load()
     except MemoryError:
-        raise
+        msg = "it is damaged, or its pickle is larger than the memory"
+        raise ValueError(msg) from None
     except Exception as error:  # an unpickler raises anything
         msg = f"it is truncated or damaged: its pickle cannot be read ({str(error)[:200]})"
         raise ValueError(msg) from None
