@@ -55,7 +55,7 @@ def save_with_orbax(path, tree, **layout):
 def test_orbax(tmp_path, monkeypatch, nan_at, use_ocdbt, use_zarr3, largest_chunk):
     import jax
 
-    monkeypatch.setattr("arraycheck.files.stored.CHUNKED_BLOCK_BYTES", largest_chunk)
+    monkeypatch.setattr("arraycheck.files.stored.BLOCK_BYTES", largest_chunk)
 
     expected = arrays(nan_at) | {"kernel": weights(60, 50, nan_at=nan_at)}
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("x", "y"))

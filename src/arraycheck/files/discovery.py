@@ -181,7 +181,7 @@ def holds_arrays(path: Path) -> bool:
         start = file.read(formats.START_BYTES)
         if formats.is_zip(start) or formats.by_content(file):
             return True
-    return unread.suspicion(path.name, start, size=0) is not None  # a damaged log may be binary
+    return unread.is_known_format(path.name, start)
 
 
 def _is_index(path: Path) -> bool:

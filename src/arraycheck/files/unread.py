@@ -30,12 +30,13 @@ def _format(name: str, suffixes: str = "", signature: bytes | None = None) -> _K
     return _Kind(f"{name}, a format that is not read", suffixes, signature)
 
 
+_COMPRESSED = _Kind(
+    "a compressed file; unpack it first",
+    "gz|tgz|zst|xz|bz2|lz4",
+    rb"\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|\xfd7zXZ\0|BZh[1-9]1AY&SY|\x04\x22\x4d\x18",
+)
 _KINDS = (
-    _Kind(
-        "a compressed file; unpack it first",
-        "gz|tgz|zst|xz|bz2|lz4",
-        rb"\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|\xfd7zXZ\0|BZh[1-9]1AY&SY|\x04\x22\x4d\x18",
-    ),
+    _COMPRESSED,
     _Kind(
         "an archive; unpack it first", "tar|7z|rar|nemo", rb".{257}ustar[\0 ]|7z\xbc\xaf\x27\x1c"
     ),
@@ -80,6 +81,11 @@ def by_suffix(name: str) -> str | None:
     """Say why a file of this name is not read, if it is of a known kind."""
     kinds = (k for k in _KINDS if re.search(rf"\.({k.suffixes})\Z", name.lower()))
     return next((f"it is {kind.cause}" for kind in kinds), None)
+
+
+def is_known_format(name: str, start: bytes) -> bool:
+    """Whether a file is in a format of arrays that is not read. A compressed one may be a log."""
+    return (by_signature(start) or by_suffix(name)) not in (None, f"it is {_COMPRESSED.cause}")
 
 
 def suspicion(name: str, start: bytes, size: int) -> str | None:

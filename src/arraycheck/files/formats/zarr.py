@@ -92,6 +92,7 @@ def array_members(
             continue
         spec: dict[str, Any] = {
             "driver": "zarr3" if version3 else "zarr",
+            "kvstore": store.spec(retain_context=True),
             "fill_missing_data_reads": not has_every_chunk,
             **({"field": field} if field else {}),
         }
@@ -99,8 +100,7 @@ def array_members(
         if as_bytes:  # TensorStore cannot hand these to NumPy, so they are read as integers
             fill = int.from_bytes(base64.b64decode(metadata.get("fill_value") or ""), "little")
             spec["metadata"] = metadata | {"dtype": f"<u{as_bytes[1]}", "fill_value": fill}
-        opening = tensorstore.open(spec, kvstore=store, open=True, assume_metadata=bool(as_bytes))
-        array = opening.result()
+        array = tensorstore.open(spec, open=True, assume_metadata=bool(as_bytes)).result()
         stored = np.dtype(kind) if as_bytes else array.dtype.numpy_dtype
         chunk = array.chunk_layout.read_chunk.shape
         fetch = functools.partial(_zarr_block, array)

@@ -36,7 +36,7 @@ def streamed(
     """
     dtype, shape, chunk = tensor.dtype, tensor.shape, tensor.chunk or ()
     chunk_bytes, layout = math.prod(chunk) * dtype.itemsize, _layout(metadata, chunk)
-    if chunk_bytes <= stored.CHUNKED_BLOCK_BYTES or layout is None or dtype.bits < 8:
+    if chunk_bytes <= stored.BLOCK_BYTES or layout is None or dtype.bits < 8:
         return tensor
     if any(extent % step for extent, step in zip(shape, chunk, strict=True)):
         return tensor
