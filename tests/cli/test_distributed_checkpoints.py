@@ -84,6 +84,7 @@ def test_shards_are_joined_under_their_tensors_name(saved):
     assert_holds(saved / "sound", SOUND)
     assert_holds(saved / "poisoned", POISONED)
     assert_holds(saved / "resharded", POISONED)
+    assert scanned(saved / "poisoned" / ".metadata") == scanned(saved / "poisoned")
     first = ac.compare(saved / "sound", saved / "resharded", rtol=0).findings
     assert [(row.name, row.worst) for row in first] == [("columns", (2, 12))]
     assert arraycheck("compare", saved / "sound", saved / "sound.npz", "--rtol", "0").status == 0

@@ -79,6 +79,13 @@ def test_a_large_chunk_takes_little_memory(tmp_path, use_zarr3):
     assert ("1 NaN, first at [39999999]" in done.stdout, megabytes < 150) == (True, True)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_arrays_of_a_database_share_its_index(tmp_path):
+    tree = {f"w{number}": weights(150) for number in range(500)}
+    done, megabytes = scan_in_a_process(save_with_orbax(tmp_path / "step", tree))
+    assert ("500 tensors" in done.stdout, megabytes < 150) == (True, True)
+
+
 @pytest.mark.parametrize("use_zarr3", [True, False])
 def test_a_streamed_chunk_that_is_cut_or_read_backwards(tmp_path, use_zarr3):
     x = weights(30, 40)

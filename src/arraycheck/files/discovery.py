@@ -119,6 +119,8 @@ def _visit(path: Path, visited: set[Path], *, named: bool) -> Iterator[FoundFile
             yield omitted("not a regular file")
         elif path.name.startswith("._") and not named and _is_apple_double(path):
             yield omitted("the attributes that macOS keeps beside a file")
+        elif named and (row := formats.by_markers(path.parent)) and path.name in row.markers:
+            yield from _visit_directory(path.parent, visited)  # it stands for its checkpoint
         elif _is_index(path):
             yield from _shards(path)
         elif path.name == "_CHECKPOINT_METADATA" and not named:

@@ -41,8 +41,8 @@ def members(opened: OpenedPath) -> Iterator[Member]:
             metadata = read_json(folder / marker) if marker else {}
             if marker == ".zarray" or metadata.get("node_type") == "array":
                 folders.clear()  # all below an array is its chunks
-                store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"})
-                yield from array_members(tensorstore, name, store.result(), metadata, untyped)
+                store = {"driver": "file", "path": f"{folder.resolve()}/"}
+                yield from array_members(tensorstore, name, store, metadata, untyped)
                 continue
         except ValueError as error:
             folders.clear()
@@ -72,7 +72,7 @@ def array_members(
     *,
     has_every_chunk: bool = False,
 ) -> Iterator[Member]:
-    """Describe the array at the root of a key-value store.
+    """Describe the array at the root of a key-value store, which is open or is given by its spec.
 
     An absent chunk stands for the fill value, unless the writer says that it stored every chunk.
     TensorStore opens a structured array a field at a time.
@@ -92,7 +92,6 @@ def array_members(
             continue
         spec: dict[str, Any] = {
             "driver": "zarr3" if version3 else "zarr",
-            "kvstore": store.spec(retain_context=True),
             "fill_missing_data_reads": not has_every_chunk,
             **({"field": field} if field else {}),
         }
@@ -100,7 +99,8 @@ def array_members(
         if as_bytes:  # TensorStore cannot hand these to NumPy, so they are read as integers
             fill = int.from_bytes(base64.b64decode(metadata.get("fill_value") or ""), "little")
             spec["metadata"] = metadata | {"dtype": f"<u{as_bytes[1]}", "fill_value": fill}
-        array = tensorstore.open(spec, open=True, assume_metadata=bool(as_bytes)).result()
+        opening = tensorstore.open(spec, kvstore=store, open=True, assume_metadata=bool(as_bytes))
+        array = opening.result()
         stored = np.dtype(kind) if as_bytes else array.dtype.numpy_dtype
         chunk = array.chunk_layout.read_chunk.shape
         fetch = functools.partial(_zarr_block, array)
