@@ -41,7 +41,7 @@ def members(opened: OpenedPath) -> Iterator[Member]:
             metadata = read_json(folder / marker) if marker else {}
             if marker == ".zarray" or metadata.get("node_type") == "array":
                 folders.clear()  # all below an array is its chunks
-                store = {"driver": "file", "path": f"{folder.resolve()}/"}
+                store = tensorstore.KvStore.Spec({"driver": "file", "path": f"{folder.resolve()}/"})
                 yield from array_members(tensorstore, name, store, metadata, untyped)
                 continue
         except ValueError as error:
