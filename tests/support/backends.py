@@ -25,6 +25,8 @@ MODULES = {
     "trainers": ["transformers", "accelerate", "lightning", "tensorboard"],
     "jax:thorough": ["jax"],
     "zarr": ["zarr", "tensorstore"],
+    "exported": ["onnx", "gguf"],
+    "checkpoints": ["torch"],
     "browser": ["playwright.sync_api"],
     "pretrained": ["transformers", "torch"],
     "paddle": ["paddle"],
