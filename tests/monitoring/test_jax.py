@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 
 import ml_dtypes
 import numpy as np
@@ -44,32 +43,19 @@ def test_a_failure_names_its_true_step_though_the_arrays_are_donated(jax, is_sha
 
 
 def test_dispatch_does_not_wait(jax, monitor):
-    release = threading.Event()
-
-    def blocked(x):
-        assert release.wait(60)
-        return x
-
     @jax.jit
-    def step(x):
-        loss = (x @ x).mean()  # large enough to be dispatched to another thread
-        return jax.pure_callback(blocked, loss, loss)
+    def step(x, count):
+        return jax.lax.fori_loop(0, count, lambda _, y: y @ x, x).mean()
 
-    watching, x = monitor(), jax.numpy.ones((600, 600))
-    release.set()
-    watching.observe(loss=step(x))
-    watching.flush()
-    release.clear()
-    try:
-        # It runs after a long computation, so that JAX cannot choose to run it at once.
-        loss = step(
-            jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda _, y: y @ x * math.nan, x))(x)
-        )
+    watching, x = monitor(), jax.numpy.eye(500)
+    # If observing waited, no step would ever be long enough to be still running after it.
+    for count in (1, 1, 20, 80, 320, 1280):
+        loss = step(x, count)
         watching.observe(loss=loss)
-        assert (watching.step, loss.is_ready()) == (2, False)
-    finally:
-        release.set()
-    assert failure(watching.flush).step == 1
+        if count > 1 and not loss.is_ready():
+            break
+    else:
+        pytest.fail("every step had finished when observe returned")
 
 
 def test_skipped_steps_are_counted_in_order(jax, monitor):
