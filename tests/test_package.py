@@ -203,7 +203,7 @@ def test_the_monitored_flax_example():
     done = run_example("monitor_flax.py")
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("step 130: loss is NaN")
-    assert re.search(r"0 / 0\n.*monitor_flax.py:21, in __call__", done.stdout)
+    assert re.search(r"0 / 0, .*\n.*monitor_flax.py:21, in __call__", done.stdout)
 
 
 @pytest.mark.needs("trainers")  # it needs only PyTorch, whose tests would run it twice
