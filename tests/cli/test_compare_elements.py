@@ -8,7 +8,7 @@ import arraycheck as ac
 from arraycheck.comparing.tensors import differences
 from arraycheck.files import stored
 
-from support.command import arraycheck
+from support.command import arraycheck, line, write_log
 
 X = np.random.default_rng(0).standard_normal((30, 40)).astype(np.float32)
 
@@ -158,3 +158,54 @@ def test_directories_pair_by_file_and_tensor(tmp_path):
 def test_bad_input(a, b, error, cause):
     with pytest.raises(error, match=cause):
         ac.compare(a, b)
+
+
+@pytest.fixture
+def runs(tmp_path):
+    """Two folders of a model and an optimizer, which differ in the model's `bias`."""
+    for side, bias in (("a", 1.0), ("b", np.nan)):
+        ac.dump({"w": X, "bias": np.float32([bias])}, tmp_path / side / "model.safetensors")
+        ac.dump({"mean": X}, tmp_path / side / "optimizer.safetensors")
+    return tmp_path / "a", tmp_path / "b"
+
+
+@pytest.mark.parametrize("pattern", ["bias", "b*", "model:bias", "model.safetensors"])
+def test_what_is_excluded_is_counted_and_not_compared(runs, pattern):
+    assert arraycheck("compare", *runs).status == 1
+    done = arraycheck("compare", *runs, "--exclude", "nothing", "--exclude", pattern)
+    assert done.status == 0
+    assert "1 left out by the patterns" in done.out or f"{pattern}: excluded" in done.err
+    assert ac.compare(*runs, exclude=pattern).ok
+    assert not ac.compare(*runs, exclude=[f"{pattern}s_"]).ok
+
+
+def test_what_cannot_be_read_can_be_excluded(runs, tmp_path):
+    (unread := runs[0] / "x.mat").write_bytes(b"\0")
+    np.savez(runs[0] / "more.npz", untyped=np.zeros(2, "V2"))
+    done = arraycheck("compare", *runs, "--exclude", "bias")
+    assert (done.status, "--exclude" in done.err) == (2, True)
+    assert ac.compare(*runs, exclude=["bias", "*.mat", "untyped"]).ok
+    flags = ["--exclude", unread, "--exclude", "untyped"]  # a path, as the error printed it
+    assert arraycheck("compare", *runs, *flags).status == 1
+    assert arraycheck("scan", runs[0], *flags).status == 0
+    assert arraycheck("scan", runs[0], "--exclude", f"*{tmp_path.name}*").status == 2
+
+
+def test_excluding_from_trees():
+    a, b = {"w": X, "grad": X, "x": np.ma.masked_all(2)}, {"w": X, "grad": X, "more": X}
+    result = ac.compare(a, b, loss_scale=8, exclude=["grad", "x", "more"])
+    assert (result.ok, [row.name for row in result.rows]) == (True, ["w"])
+    with pytest.raises(TypeError, match="exclude must be"):
+        ac.compare(a, b, exclude=[1])
+
+
+@pytest.mark.parametrize("pattern", ["*", "[bmw]*[nsw]", "*.safetensors"])
+def test_excluding_everything_is_an_error(runs, pattern):
+    done = arraycheck("compare", *runs, "--exclude", pattern)
+    assert (done.status, "the patterns leave no" in done.err) == (2, True)
+
+
+def test_the_records_of_logs_cannot_be_excluded(tmp_path):
+    log = write_log(tmp_path / "log", [line(name="w")])
+    done = arraycheck("compare", log, log, "--exclude", "w")
+    assert (done.status, "these are logs" in done.err) == (2, True)

@@ -9,7 +9,15 @@ from ..comparing.logs.runs import RunTable
 from ..comparing.messages import comparison_lines
 from ..files.formats import raw
 from . import exports, json_logs
-from .terminal import COULD_NOT_CHECK, FINDINGS, SOUND, coloured, print_lines, print_problem
+from .terminal import (
+    COULD_NOT_CHECK,
+    EXCLUDE_HINT,
+    FINDINGS,
+    SOUND,
+    coloured,
+    print_lines,
+    print_problem,
+)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -17,7 +25,12 @@ def run(options: argparse.Namespace) -> int:
     exports.refuse_overwriting([options.a, options.b], [options.html, options.csv])
     dtype = None if options.dtype is None else raw.dtype_given(options.dtype)
     comparison = build_comparison(
-        options.a, options.b, loss_scale=options.loss_scale, rtol=options.rtol, dtype=dtype
+        options.a,
+        options.b,
+        loss_scale=options.loss_scale,
+        rtol=options.rtol,
+        dtype=dtype,
+        exclude=options.exclude,
     )
     table = comparison._table
     status = SOUND if comparison.ok else FINDINGS
@@ -39,6 +52,8 @@ def run(options: argparse.Namespace) -> int:
         print_problem(note, "passed over" if table.by_element else "warning")
     for failure in table.failures:
         print_problem(failure)
+    if table.failures and table.by_element:
+        print_problem(EXCLUDE_HINT, "note")
     if options.csv is not None:
         exports.write_csv(options.csv, exports.batches(everything, table.columns))
     if options.html is not None:

@@ -99,9 +99,13 @@ def _parser() -> argparse.ArgumentParser:
     scan.add_argument(
         "--fits", metavar="DTYPE", help="count what a cast to float16, float8_e4m3fn... would lose"
     )
-    for flag, verb in [("--include", "read only"), ("--exclude", "leave out")]:
+    for sub, flag, verb in [
+        (scan, "--include", "read only"),
+        (scan, "--exclude", "leave out"),
+        (compare, "--exclude", "leave out"),
+    ]:
         text = f"{verb} the tensors whose name, or file's name, matches; as in '*.bias'; repeatable"
-        scan.add_argument(flag, action="append", default=[], metavar="PATTERN", help=text)
+        sub.add_argument(flag, action="append", default=[], metavar="PATTERN", help=text)
     scan.add_argument(
         "--scheduler", metavar="ADDRESS", help="spread the files over this Dask cluster"
     )

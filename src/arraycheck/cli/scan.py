@@ -15,6 +15,7 @@ from ..files.opening import optional_library
 from ..scanning.scan import Request, Scan, Scanned, scan_file
 from .terminal import (
     COULD_NOT_CHECK,
+    EXCLUDE_HINT,
     FINDINGS,
     SOUND,
     coloured,
@@ -57,9 +58,7 @@ def run(options: argparse.Namespace) -> int:
     for failure in failures:
         print_problem(f"cannot read {failure}")
     if failures and scan.tensors:
-        print_problem(
-            "a file or a tensor that need not be read can be left out with --exclude", "note"
-        )
+        print_problem(EXCLUDE_HINT, "note")
     if not scan.tensors and not failures:
         cause = "no tensor matches the patterns" if scan.filtered else "found no tensors"
         print_problem(f"{cause}, so nothing was checked")
@@ -69,16 +68,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _scan(paths: list[Path], request: Request, scheduler: str | None) -> Scan:
-    found, omissions = find(paths)
-    # Whatever a pattern excludes is listed as such, and is no failure even if it is missing.
-    omissions += [
-        Omission(str(f.path), "", "", False) for f in found if request.excludes(str(f.path))
-    ]
-    omissions = [
-        o._replace(cause="excluded", is_failure=False) if request.excludes(o.file) else o
-        for o in omissions
-    ]
-    files = [f for f in found if not request.excludes(str(f.path))]
+    files, omissions = find(paths, request.exclude)
     sizes = [sum(map(_size, file.parts or [file.path])) for file in files]
     with progress(sum(sizes)) as advance:
         steps = [functools.partial(_advance, advance, size) for size in sizes]

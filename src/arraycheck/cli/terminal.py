@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ..core.formatting import printable
 
 SOUND, FINDINGS, COULD_NOT_CHECK = 0, 1, 2  # exit statuses
+EXCLUDE_HINT = "a file or a tensor that need not be read can be left out with --exclude"
 _COLOURS = {SOUND: "32", FINDINGS: "31", COULD_NOT_CHECK: "33"}
 
 

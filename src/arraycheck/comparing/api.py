@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -63,6 +63,7 @@ class Table(abc.ABC):
     notes: list[str]  # what was skipped, without affecting the verdict
     failures: list[str]  # what ought to have been compared, and could not be
     alerts: Sequence[tuple[str, LoggedAlert]] = ()  # those of a monitor, each with "a" or "b"
+    num_excluded = 0  # how many tensors the user's patterns left out
     has_two_precisions: bool  # whether the sides differ in their floating-point types
 
     @property
@@ -179,7 +180,14 @@ class Comparison:
 
 
 @uncompiled
-def compare(a: Any, b: Any, *, loss_scale: float = 1.0, rtol: float | None = None) -> Comparison:
+def compare(
+    a: Any,
+    b: Any,
+    *,
+    loss_scale: float = 1.0,
+    rtol: float | None = None,
+    exclude: str | Iterable[str] = (),
+) -> Comparison:
     """Find the first place where two runs differ, and why.
 
     Parameters
@@ -192,6 +200,9 @@ def compare(a: Any, b: Any, *, loss_scale: float = 1.0, rtol: float | None = Non
         How many times larger the gradients of `b` are meant to be than those of `a`.
     rtol : float, optional
         The relative difference to accept. By default it depends on the dtypes.
+    exclude : str or iterable of str
+        Shell patterns, such as ``"*.bias"``. Tensors of a checkpoint or a tree are left out if
+        their whole name, or their file's name, matches one. So is a file that cannot be read.
 
     Returns
     -------
@@ -203,7 +214,8 @@ def compare(a: Any, b: Any, *, loss_scale: float = 1.0, rtol: float | None = Non
     OSError
         If a path does not exist or cannot be opened.
     ValueError
-        If a side is damaged, only one is a log, or the two have nothing in common.
+        If a side is damaged, only one is a log, the two have nothing in common, or logs are given
+        with `exclude`.
     TypeError
         If a tree holds something that cannot be compared, such as a sparse array.
 
@@ -215,7 +227,13 @@ def compare(a: Any, b: Any, *, loss_scale: float = 1.0, rtol: float | None = Non
     >>> first.name, first.finding
     ('g', 'underflow')
     """
-    comparison = build_comparison(a, b, loss_scale=loss_scale, rtol=rtol, dtype=None)
+    patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        msg = f"exclude must be a shell pattern or several, as strings, not {exclude!r}"
+        raise TypeError(msg)
+    comparison = build_comparison(
+        a, b, loss_scale=loss_scale, rtol=rtol, dtype=None, exclude=patterns
+    )
     table = comparison._table
     if table.by_element and table.failures:
         raise ValueError(table.failures[0])
@@ -226,7 +244,13 @@ def compare(a: Any, b: Any, *, loss_scale: float = 1.0, rtol: float | None = Non
 
 
 def build_comparison(
-    a: Any, b: Any, *, loss_scale: float, rtol: float | None, dtype: DType | None
+    a: Any,
+    b: Any,
+    *,
+    loss_scale: float,
+    rtol: float | None,
+    dtype: DType | None,
+    exclude: Sequence[str],
 ) -> Comparison:
     """Compare two inputs, for `compare` and for the command.
 
@@ -243,6 +267,9 @@ def build_comparison(
     if all(logs):
         from .logs.runs import RunTable
 
+        if exclude:
+            msg = "only the tensors of checkpoints and trees can be excluded, and these are logs"
+            raise ValueError(msg)
         return Comparison(RunTable(a, b, loss_scale, rtol))
     if any(logs):
         from ..logs.columns import Log
@@ -254,7 +281,7 @@ def build_comparison(
         raise ValueError(msg)
     from .tensors.elements import ElementTable
 
-    return Comparison(ElementTable(a, b, loss_scale, rtol, dtype))
+    return Comparison(ElementTable(a, b, loss_scale, rtol, dtype, exclude))
 
 
 def _is_log(path: Path, dtype: DType | None) -> bool:

@@ -121,6 +121,8 @@ def comparison_totals(table: Table) -> str:
     for side, has in (("a", table.has_a), ("b", table.has_b)):
         if alone := int((has & ~paired).sum()):
             parts.append(f"{alone:,} only in {side}")
+    if table.num_excluded:
+        parts.append(f"{table.num_excluded:,} left out by the patterns")
     if table.both_inf:
         parts.append(f"{table.both_inf:,} with Inf in both")
     if table.alerts:

@@ -18,6 +18,7 @@ from ..core.formatting import natural_order, printable
 from . import formats, unread
 from .checkpoints import cause_of
 from .opening import beside, read_json
+from .patterns import matches
 from .stored import Unread
 
 _INDEX_SUFFIXES = tuple(f".{kind}.index.json" for kind in ("safetensors", "bin", "msgpack", "h5"))
@@ -50,8 +51,27 @@ class Omission(NamedTuple):
         return printable(f"{place}: {self.cause}")
 
 
-def find(paths: Iterable[Path]) -> tuple[list[FoundFile], list[Omission]]:
-    """Return the files to read, each once, and the omissions: what is skipped or missing."""
+def find(
+    paths: Iterable[Path], exclude: Sequence[str] = ()
+) -> tuple[list[FoundFile], list[Omission]]:
+    """Return the files to read, each once, and the omissions: what is skipped or missing.
+
+    A file that `exclude` matches is listed as excluded, and is no failure even if it is missing.
+    """
+    found, omissions = _find_all(paths)
+    files = []
+    for item in found:
+        if matches(exclude, str(item.path)):
+            omissions.append(Omission(str(item.path), "", "", False))
+        else:
+            files.append(item)
+    return files, [
+        o._replace(cause="excluded", is_failure=False) if matches(exclude, o.file) else o
+        for o in omissions
+    ]
+
+
+def _find_all(paths: Iterable[Path]) -> tuple[list[FoundFile], list[Omission]]:
     found: dict[str, FoundFile] = {}
     omissions: dict[Omission, None] = {}
     visited: set[Path] = set()
@@ -79,11 +99,13 @@ def _key(path: Path | str) -> str:
     return os.path.abspath(path)  # noqa: PTH100
 
 
-def missing_from(found: FoundFile, names: Iterable[str]) -> Iterator[Omission]:
+def missing_from(
+    found: FoundFile, names: Iterable[str], exclude: Sequence[str]
+) -> Iterator[Omission]:
     """Yield the tensors that the index puts in a shard, and that it lacks."""
     present = {name.replace("/", ".") for name in names}  # the index of a Flax model has slashes
     for name in sorted(found.indexed_names):
-        if name.replace("/", ".") not in present:
+        if name.replace("/", ".") not in present and not matches(exclude, "", name):
             yield Omission(str(found.path), name, "the index lists it, but it is not there", True)
 
 

@@ -10,13 +10,11 @@ A tensor that cannot be read becomes an `Omission`, and the scan goes on with th
 
 import collections
 import contextlib
-import fnmatch
 import itertools
 import math
 import os
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -29,6 +27,7 @@ from ..core.stats import Stats
 from ..files import checkpoints
 from ..files.discovery import FoundFile, Omission, missing_from, omissions_of
 from ..files.measure import damaged, partial_of, stats_of, unreadable
+from ..files.patterns import matches
 from ..files.stored import Loaded, Member, Stored, Unread, stored_values
 from ..kernels import settings
 from .sentinels import is_sentinel
@@ -51,19 +50,12 @@ class Request(NamedTuple):
 
     def excludes(self, file: str, name: str = "") -> bool:
         """Whether a pattern rules a file out, or one tensor of it."""
-        return _matches(self.exclude, file, name)
+        return matches(self.exclude, file, name)
 
     def wants(self, file: str, name: str) -> bool:
         """Whether the patterns leave a tensor in."""
-        included = not self.include or _matches(self.include, file, name)
+        included = not self.include or matches(self.include, file, name)
         return included and not self.excludes(file, name)
-
-
-def _matches(patterns: tuple[str, ...], file: str, name: str) -> bool:
-    if not patterns:
-        return False
-    texts = [text for text in (name, Path(file).name) if text]
-    return any(text == p or fnmatch.fnmatchcase(text, p) for p in patterns for text in texts)
 
 
 class Scanned(NamedTuple):
@@ -97,7 +89,8 @@ def scan_file(
         with checkpoints.open_members(found.path, request.dtype) as members:
             wanted = [_to_read(m, request) for m in members if _is_wanted(m, file, request)]
             scan = scan._replace(filtered=len(members) - len(wanted))
-            scan.omissions.extend(missing_from(found, (member.name for member in members)))
+            names = (member.name for member in members)
+            scan.omissions.extend(missing_from(found, names, request.exclude))
             if not members:
                 scan.omissions.append(Omission(file, "", "it holds no tensors", False))
             outcomes = _verified(wanted, _outcomes(wanted, request, advance))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from ...core.dtypes import DType
 from ...core.formatting import array_type
 from ...core.stats import STATS_FIELDS, Stats
 from ...files.checkpoints import cause_of
+from ...files.patterns import matches
 from ...files.stored import Stored
 from .. import thresholds
 from ..api import FINDINGS, SHAPE, Row, Table
 from .differences import difference_of, measured
-from .sides import Side, by_name, cannot_compare
+from .sides import Side, Skipped, by_name, cannot_compare
 
 
 class ElementTable(Table):
@@ -25,12 +27,18 @@ class ElementTable(Table):
     by_element = True
 
     def __init__(
-        self, a: object, b: object, loss_scale: float, rtol: float | None, dtype: DType | None
+        self,
+        a: object,
+        b: object,
+        loss_scale: float,
+        rtol: float | None,
+        dtype: DType | None,
+        exclude: Sequence[str],
     ) -> None:
         self._rows: list[Row] = []
         with (
-            contextlib.closing(Side("a", a, dtype)) as first,
-            contextlib.closing(Side("b", b, dtype)) as second,
+            contextlib.closing(Side("a", a, dtype, exclude)) as first,
+            contextlib.closing(Side("b", b, dtype, exclude)) as second,
         ):
             omissions = dict.fromkeys(first.omissions + second.omissions)
             self.notes = [str(omission) for omission in omissions if not omission.is_failure]
@@ -40,10 +48,15 @@ class ElementTable(Table):
             # The loss scale applies to the tensors named as gradients, or to all if none is.
             gradients = set(filter(thresholds.is_gradient, names)) or set(names)
             for name in names:
-                if any(name in side and side[name] is None for side in (in_a, in_b)):
-                    continue  # it cannot be read, and is already among the failures
+                pair = in_a.get(name), in_b.get(name)
+                # The sides have matched the tensor's own name. This one may start with its part.
+                if Skipped.EXCLUDED in pair or matches(exclude, "", name):
+                    self.num_excluded += 1
+                    continue
+                if Skipped.UNREADABLE in pair:
+                    continue  # it is already among the failures
                 try:
-                    x, y = (get() if get else None for get in (in_a.get(name), in_b.get(name)))
+                    x, y = (get() if callable(get) else None for get in pair)
                     self._add(name, x, y, loss_scale if name in gradients else 1.0, rtol)
                 except Exception as error:  # each format's library fails in its own way
                     self.failures.append(cannot_compare(name, cause_of(error)))
@@ -64,6 +77,8 @@ class ElementTable(Table):
         if not (self.has_a & self.has_b).any():
             msg = f"no name is on both sides, such as {next(iter(in_a), '')!r} of a or "
             msg += f"{next(iter(in_b), '')!r} of b, so nothing was compared"
+            if self.num_excluded:
+                msg = "the patterns leave no tensor that is on both sides, so nothing was compared"
             raise ValueError(self.failures[0] if self.failures else msg)
 
     def _add(

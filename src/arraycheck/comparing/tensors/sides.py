@@ -9,8 +9,9 @@ tensor, which opens the file again if it has been closed to make room for others
 """
 
 import contextlib
+import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...adapters.measure import leaves_of
@@ -21,29 +22,41 @@ from ...core.trees import join
 from ...files import checkpoints
 from ...files.discovery import SHARD, FoundFile, Omission, find, missing_from, omissions_of
 from ...files.measure import damaged, unreadable
+from ...files.patterns import matches
 from ...files.stored import Loaded, Stored, Unread, stored_leaf
 
 _MAX_OPEN = 32  # files
 _MODEL_STEMS = ("pytorch_model", "flax_model")
 
-# By name: a function that returns the tensor, or None if it cannot be read.
-Tensors = dict[str, Callable[[], Stored] | None]
+
+class Skipped(enum.Enum):
+    """Why a tensor is not compared. It keeps its name, so that its counterpart is skipped too."""
+
+    UNREADABLE = enum.auto()
+    EXCLUDED = enum.auto()
+
+
+# By name: a function that returns the tensor.
+Tensors = dict[str, Callable[[], Stored] | Skipped]
 
 
 class Side:
     """Tensors by the `parts` of a checkpoint (a model, an optimizer) and then by name."""
 
-    def __init__(self, label: str, x: object, dtype: DType | None) -> None:
+    def __init__(self, label: str, x: object, dtype: DType | None, exclude: Sequence[str]) -> None:
         self.parts: dict[str, Tensors] = {}
         self.omissions: list[Omission] = []
-        self._dtype = dtype
+        self._dtype, self._exclude = dtype, exclude
         self._open: dict[Path, tuple[contextlib.ExitStack, list[Stored | Unread]]] = {}
         if isinstance(x, Path):
-            files, self.omissions = find([x])
+            files, self.omissions = find([x], exclude)
             for found in files:
                 self._list(found, _part_of(found, x))
         else:
             for name, leaf in leaves_of(x, None)[1]:
+                if matches(exclude, "", name):
+                    self.parts.setdefault("", {})[name] = Skipped.EXCLUDED
+                    continue
                 try:
                     tensor = stored_leaf(name, leaf)
                 except (TypeError, ValueError) as error:
@@ -53,6 +66,8 @@ class Side:
         if not self.parts:
             self.close()
             msg = f"{x} holds no log and no arrays" if isinstance(x, Path) else f"{label} is empty"
+            if any(matches(exclude, omission.file) for omission in self.omissions):
+                msg = f"the patterns leave no arrays in {x}, so nothing was compared"
             raise ValueError(next((str(o) for o in self.omissions if o.is_failure), msg))
 
     def close(self) -> None:
@@ -67,9 +82,10 @@ class Side:
         except Exception as error:  # each format's library fails in its own way
             self.omissions.append(Omission(str(found.path), "", checkpoints.cause_of(error), True))
             return
-        self.omissions += missing_from(found, (member.name for member in members))
-        members = [damaged(member) or member for member in members]
-        unread = [member for member in members if isinstance(member, Unread)]
+        self.omissions += missing_from(found, (member.name for member in members), self._exclude)
+        excluded = {member.name for member in members if matches(self._exclude, "", member.name)}
+        members = [m if m.name in excluded else damaged(m) or m for m in members]
+        unread = [m for m in members if isinstance(m, Unread) and m.name not in excluded]
         self.omissions += omissions_of(str(found.path), unread)
         if any(member.name in self.parts.get(part, ()) for member in members):
             # The same weights in two formats, or a file for each rank.
@@ -80,7 +96,10 @@ class Side:
             if isinstance(member, Stored) or (member.is_failure and member.name):
                 tensors = self.parts.setdefault(part, {})
                 name = f"{member.name}#{number}" if member.name in tensors else member.name
-                tensors[name] = get if isinstance(member, Stored) else None
+                if member.name in excluded:
+                    tensors[name] = Skipped.EXCLUDED
+                else:
+                    tensors[name] = get if isinstance(member, Stored) else Skipped.UNREADABLE
 
     def _members(self, path: Path) -> list[Stored | Unread]:
         """Return what a file holds. Opening it may close the one that was opened longest ago."""
