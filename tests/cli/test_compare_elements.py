@@ -209,3 +209,23 @@ def test_the_records_of_logs_cannot_be_excluded(tmp_path):
     log = write_log(tmp_path / "log", [line(name="w")])
     done = arraycheck("compare", log, log, "--exclude", "w")
     assert (done.status, "these are logs" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("transposed", "ab")
+def test_a_transposed_tensor_is_not_held_whole(tmp_path, monkeypatch, save, transposed):
+    sizes, fetcher = [], stored._fetcher
+
+    def recording(*arguments):
+        fetch = fetcher(*arguments)
+        return lambda index: (sizes.append((block := fetch(index)).nbytes), block)[1]
+
+    monkeypatch.setattr(stored, "_fetcher", recording)
+    monkeypatch.setattr(differences, "_TRANSPOSED_BYTES", 2000)
+    arrays = {"a": X, "b": changed(X, (29, 17), np.nan)}
+    arrays[transposed] = np.asfortranarray(arrays[transposed])
+    np.savez(tmp_path / "a.npz", w=arrays["a"])
+    save(tmp_path / "b.npz", w=arrays["b"])
+    row = ac.compare(tmp_path / "a.npz", tmp_path / "b.npz").first
+    assert (row.worst, row.b.first_bad, row.num_mismatched) == ((29, 17), (29, 17), 1)
+    assert (row.a.size, max(sizes) <= 2000) == (X.size, True)

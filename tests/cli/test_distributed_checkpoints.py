@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import arraycheck as ac
+from arraycheck.files.checkpoints import open_members
 
 from support.checkpoints import (
     assert_every_cut_is_refused,
@@ -78,6 +79,11 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def copy(saved, tmp_path):
     return shutil.copytree(saved / "sound", tmp_path / "step")
+
+
+def test_shards_have_the_order_that_they_were_saved_in(saved):
+    with open_members(saved / "training", None) as members:
+        assert next(m for m in members if m.name == "transposed").inner_order() == (1, 0)
 
 
 def test_shards_are_joined_under_their_tensors_name(saved):

@@ -1,12 +1,12 @@
 """One tensor from the boxes that it is stored in."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ..core.blocks import BlockIndex, HostArray, origin_of, shape_of
-from .stored import Stored
+from .stored import Stored, moved
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # a shard's origin in its tensor, and its shape
 
@@ -30,6 +30,11 @@ class Shards:
         if number not in self._opened:  # if two threads open it, both get the first one's
             self._opened.setdefault(number, self._opener(number))
         return self._opened[number]
+
+    def tiles(self, number: int, block_size: int) -> Iterator[BlockIndex]:
+        """Yield indices of the whole tensor that cover one shard, in that shard's own order."""
+        for tile in self[number].tiles(block_size):
+            yield moved(tile, self.boxes[number][0])
 
     def forget(self) -> None:
         """Free what was opened. A checkpoint may have a hundred thousand shards."""

@@ -12,7 +12,7 @@ reads in slices.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,9 @@ class Stored(HostBlocks):
     verify: Callable[[], None] | None = None
     # For a quantized tensor: the scales of its blocks, the only part that can be NaN or Inf.
     scales: "Stored | None" = None
+    # For one that is not `thread_safe`: groups of tiles that cover it. Each must be fetched in
+    # order and by one thread, as a compressed chunk is, but different groups need not wait.
+    streams: Callable[[], Iterator[Iterable[BlockIndex]]] | None = None
 
     def tiles(self, block_size: int | None = None) -> Iterator[BlockIndex]:
         """Yield indices that cover it, in the order and the pieces that are quickest to fetch.
@@ -66,6 +69,18 @@ class Stored(HostBlocks):
                 slice(cell.start * chunk[axis], min(cell.stop * chunk[axis], self.shape[axis]))
                 for axis, cell in sorted(zip(order, cells, strict=True))
             )
+
+    def inner_order(self) -> tuple[int, ...] | None:
+        """Return its `order` or, if it lies in several pieces, that within a piece."""
+        return self.order
+
+
+def moved(index: BlockIndex, origin: tuple[int, ...]) -> BlockIndex:
+    """Turn an index within a part of a tensor, which starts at `origin`, into one of the whole."""
+    return tuple(
+        slice(start + axis.start, start + axis.stop)
+        for start, axis in zip(origin, index, strict=True)
+    )
 
 
 class Loaded(NamedTuple):

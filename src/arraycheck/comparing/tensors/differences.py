@@ -11,7 +11,6 @@ errors, which is stricter, and collects a histogram of exponents. The tensors ar
 only if floats mismatched in the first.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -19,19 +18,20 @@ from typing import Any
 import numpy as np
 
 from ...adapters.host_blocks import typed, untyped_parts
-from ...core.blocks import BlockIndex, HostArray, origin_of, shape_of, unravel
+from ...core.blocks import BlockIndex, HostArray, blocks, origin_of, shape_of, unravel
 from ...core.dtypes import limits, part_of
 from ...core.formatting import count, number
 from ...core.partial import Partial
 from ...core.stats import Stats
 from ...core.tolerances import ELEMENT_DIGITS
 from ...files.measure import partial_of, stats_of
-from ...files.stored import Stored
+from ...files.stored import Stored, moved
 from ...logs.format import NON_FINITE
 from .. import thresholds
 from ..api import DRIFT, UNDERFLOW
 
 _BLOCK = 1 << 17  # elements, of which several float64 copies are made
+_TRANSPOSED_BYTES = 32 << 20
 _EXPONENTS = 1 << 15  # the histogram's offset: more than any type's largest binary exponent
 
 
@@ -42,14 +42,28 @@ def measured(name: str, tensor: Stored) -> Stats:
 
 def _blocks(a: Stored, b: Stored) -> Iterator[tuple[BlockIndex, HostArray, HostArray]]:
     """Yield each index with the block of either tensor there."""
-    if a.order is not None and b.order is not None and a.order != b.order and 0 not in b.shape:
-        # A contiguous block of `a` is scattered over all of `b`, so read `b` whole, once.
-        b = dataclasses.replace(b, fetch=b.fetch_all().__getitem__, order=None)
+    if 0 in a.shape:
+        return
     # Tile by the tensor for which it matters more. Any part of a chunk costs the whole chunk, so
-    # that is the one with the larger chunks, and failing that one that is contiguous.
-    lead = max(a, b, key=lambda x: (math.prod(x.chunk or ()), x.order is not None))
-    for index in lead.tiles(min(a.block_size, b.block_size)):
-        yield index, a.fetch(index), b.fetch(index)
+    # that is the one with the larger chunks. Failing that it is one that is contiguous, and above
+    # all one that is decompressed as a stream.
+    lead, other = sorted(
+        (a, b),
+        key=lambda x: (math.prod(x.chunk or ()), x.order is not None, not x.thread_safe),
+        reverse=True,
+    )
+    size = min(a.block_size, b.block_size)
+    if other.inner_order() in (None, lead.inner_order() or tuple(range(len(a.shape)))):
+        for index in lead.tiles(size):
+            yield index, a.fetch(index), b.fetch(index)
+        return
+    # One is stored transposed, so any tile of `lead` is scattered over all of `other`, and takes a
+    # pass over it. So fetch tiles as large as the memory allows, and cut those into blocks.
+    for tile in lead.tiles(_TRANSPOSED_BYTES // max(a.dtype.itemsize, b.dtype.itemsize)):
+        x, y = a.fetch(tile), b.fetch(tile)
+        for block in blocks(shape_of(tile), size):
+            yield moved(block, origin_of(tile)), x[block].copy(), y[block].copy()
+        del x, y  # before the next are fetched
 
 
 class _Pass:

@@ -206,9 +206,8 @@ class _Sharded(Stored):
     shards: Shards
 
     def tiles(self, block_size: int | None = None) -> Iterator[BlockIndex]:
-        for number, (origin, _) in enumerate(self.shards.boxes):
-            for tile in self.shards[number].tiles(block_size or self.block_size):
-                yield tuple(
-                    slice(start + axis.start, start + axis.stop)
-                    for start, axis in zip(origin, tile, strict=True)
-                )
+        for number in range(len(self.shards.boxes)):
+            yield from self.shards.tiles(number, block_size or self.block_size)
+
+    def inner_order(self) -> tuple[int, ...] | None:
+        return self.shards[0].order if self.shards.boxes else None
