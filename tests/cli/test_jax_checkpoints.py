@@ -95,6 +95,34 @@ def test_a_streamed_chunk_that_is_cut_or_read_backwards(tmp_path, use_zarr3):
     assert ac.compare(path, tmp_path / "x.npz").first.worst == (7, 9)  # which takes a second pass
 
 
+def test_scan_holds_only_the_chunks_that_its_threads_are_reading(tmp_path, monkeypatch):
+    import orbax.checkpoint as ocp
+
+    from arraycheck.files.formats.orbax import streaming
+
+    x = weights(4, 4000, nan_at=(3, 3999))
+    ocp.PyTreeCheckpointer().save(
+        tmp_path / "step", {"w": x}, save_args={"w": ocp.SaveArgs(chunk_byte_size=4000)}
+    )
+    frames, counts, read_at = set(), [], streaming._Frame.read_at
+
+    def counting(frame, offset, size):
+        frames.add(frame)
+        counts.append(sum(other._stream is not None for other in list(frames)))
+        return read_at(frame, offset, size)
+
+    monkeypatch.setattr(streaming._Frame, "read_at", counting)
+    monkeypatch.setenv("ARRAYCHECK_THREADS", "2")
+    assert scanned(tmp_path)[1]["w"]["first_bad"] == [3, 3999]
+    assert (len(frames) >= 16, max(counts) <= 4) == (True, True)
+
+
+def test_the_damaged_description_of_an_orbax_array_is_named(tmp_path):
+    path = save_with_orbax(tmp_path / "step", {"w": weights(3)}, use_ocdbt=False, use_zarr3=False)
+    (path / "w" / ".zarray").write_text("{")
+    assert_refused(path, "'w': its .zarray is damaged")
+
+
 def test_a_run_of_orbaxs_manager(tmp_path):
     import optax
     import orbax.checkpoint as ocp

@@ -13,7 +13,7 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -110,6 +110,7 @@ def scan_file(
 
 _Outcome = tuple[Stats, "Fit | None"] | Unread
 _Reading = tuple[Partial, list["Tally"]]
+_Task = Iterable[BlockIndex] | Exception
 
 
 def _is_wanted(member: Member, file: str, request: Request) -> bool:
@@ -179,7 +180,7 @@ def _read_loaded(member: Loaded, request: Request) -> _Outcome:
         return Unread(member.name, str(error), is_failure=True)
 
 
-def _read_tiles(tensor: Stored, tiles: list[BlockIndex], cast: "Cast | None") -> _Reading:
+def _read_tiles(tensor: Stored, tiles: Iterable[BlockIndex], cast: "Cast | None") -> _Reading:
     partials, tallies = [], []
     for index in tiles:
         block = tensor.fetch(index)
@@ -219,7 +220,7 @@ def _readings(
     """Yield at least one reading for each tensor, by its number, with threads reading ahead."""
     failed: set[int] = set()
 
-    def read(number: int, tiles: list[BlockIndex] | Exception) -> tuple[int, _Reading | Exception]:
+    def read(number: int, tiles: _Task) -> tuple[int, _Reading | Exception]:
         tensor = tensors[number]
         if isinstance(tiles, Exception):
             return number, tiles
@@ -231,10 +232,11 @@ def _readings(
 
     threads = min(settings.max_threads() or _usable_cpus(), _MAX_THREADS)
     ahead: collections.deque[Future[tuple[int, _Reading | Exception]]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool, contextlib.ExitStack() as cleanup:
+        cleanup.callback(pool.shutdown, cancel_futures=True)  # so that Ctrl+C need not wait for all
         for number, tensor in enumerate(tensors):
             for task in _tasks(tensor):
-                if tensor.thread_safe:
+                if tensor.thread_safe or tensor.streams:
                     ahead.append(pool.submit(read, number, task))
                     while len(ahead) > 4 * threads:
                         yield ahead.popleft().result()
@@ -248,9 +250,12 @@ def _readings(
             yield future.result()
 
 
-def _tasks(tensor: Stored) -> Iterator[list[BlockIndex] | Exception]:
+def _tasks(tensor: Stored) -> Iterator[_Task]:
     """Yield a tensor's tiles in groups: at least one, or the error of a shard that is damaged."""
     try:
+        if tensor.streams:
+            yield from tensor.streams()
+            return
         tiles = tensor.tiles()
         yield list(itertools.islice(tiles, _TILES_PER_TASK))
         while task := list(itertools.islice(tiles, _TILES_PER_TASK)):

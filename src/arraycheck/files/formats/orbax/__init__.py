@@ -80,6 +80,8 @@ def members(opened: OpenedPath) -> Iterator[Member]:
                     yield Loaded(name, member.fetch_all()[()])
                 else:
                     yield streamed(member, described, functools.partial(locate, name))
+        except (json.JSONDecodeError, UnicodeError) as error:
+            yield Unread(name, f"its {arrays[name]} is damaged: {error}", is_failure=True)
         except ValueError as error:
             yield Unread(name, cause_of(error), is_failure=True)
 

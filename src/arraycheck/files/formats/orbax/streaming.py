@@ -55,13 +55,16 @@ def streamed(
         return contiguous("", dtype, chunk, frame.read_at, 0)
 
     shards = Shards(shape, [(origin, chunk) for origin in origins], open_chunk)
+    block_size = stored.BLOCK_BYTES // dtype.itemsize
     # Read in C order and by one thread, the array goes through each of its chunks only forwards.
+    # That suits `compare`, whose other side may have other chunks. `scan` takes each on its own.
     return dataclasses.replace(
         tensor,
         fetch=shards.fetch,
         order=tuple(range(len(shape))),
         chunk=None,
-        block_size=stored.BLOCK_BYTES // dtype.itemsize,
+        block_size=block_size,
+        streams=lambda: (shards.tiles(number, block_size) for number in range(len(origins))),
     )
 
 
