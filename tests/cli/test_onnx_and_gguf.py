@@ -94,6 +94,22 @@ def test_the_infinity_of_an_onnx_mask_is_no_finding(tmp_path):
     assert (status(), status(literal=NAN), status(user="Mul")) == (0, 1, 1)
 
 
+def test_external_data_that_no_onnx_model_describes(tmp_path):
+    options = {"save_as_external_data": True, "location": "shared"}
+    first = save_onnx(tmp_path / "a.onnx", graph_of({"w": weights(50, 50)}), **options)
+    with (tmp_path / "shared").open("ab") as file:
+        file.write(weights(50, 50, nan_at=(1, 2)).tobytes())
+    assert_refused(tmp_path, "'shared': this external data has 10,000 bytes after its last tensor")
+    assert scanned(tmp_path, "--exclude", "shared")[0] == 0
+
+    import onnx
+
+    model = onnx.load(first, load_external_data=False)
+    next(n for n in model.graph.initializer[0].external_data if n.key == "offset").value = "10000"
+    (tmp_path / "b.onnx").write_bytes(model.SerializeToString())
+    assert (scanned(first)[0], scanned(tmp_path)[0]) == (0, 1)
+
+
 def test_an_onnx_model_that_is_incomplete(tmp_path):
     import onnx
 

@@ -197,6 +197,16 @@ def test_arrays_are_found_inside_any_object(torch, save, protocol):
     assert bad == expected | {"buffer.1" if protocol == 2 else "buffer": [1]}
 
 
+@pytest.mark.needs("ecosystem")
+@pytest.mark.parametrize("loss", [0.5, NAN])
+def test_a_column_of_text_in_a_data_frame_is_no_finding(save, loss):
+    import pandas as pd
+
+    history = pd.DataFrame({"loss": [1.0, loss], "phase": ["train", "test"]})
+    rows = scanned(save({"history": history}))[1].values()
+    assert [row["first_bad"] for row in rows if not row["ok"]] == ([] if loss == 0.5 else [[0, 1]])
+
+
 def test_bytes_that_may_be_arrays_are_not_passed_over(torch, save):
     assert arraycheck("scan", save({"w": torch.ones(2), "vocabulary": b"a b " * 9999})).status == 0
     assert_refused(save({"w": torch.ones(2), "blob": weights(9999).tobytes()}), "'blob'")

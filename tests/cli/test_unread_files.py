@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import pickle
+import sys
 import zipfile
 import zlib
 
@@ -98,6 +99,16 @@ def test_configs_tokenizers_and_pictures_do_not_count(folder):
     done = arraycheck("scan", folder)
     assert (done.status, done.err, done.out.count("passed over")) == (0, "", len(HARMLESS))
     assert arraycheck("compare", folder, folder).status == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+@pytest.mark.parametrize(
+    ("name", "status"), [("debug.log", 0), ("weights", 2), ("x.safetensors.index.json", 2)]
+)
+def test_a_link_to_nothing_counts_unless_its_name_is_harmless(folder, name, status):
+    (folder / name).symlink_to("nowhere")
+    assert arraycheck("scan", folder).status == status
+    assert arraycheck("scan", folder, folder / name).status == 2
 
 
 @pytest.mark.needs("ecosystem")
@@ -202,3 +213,10 @@ def test_float4_as_the_safetensors_library_writes_it(tmp_path, torch):
         tensors = {"w": pairs.view(torch.float4_e2m1fn_x2), "scale": scale}
         save_file(tensors, tmp_path / "x.safetensors")
         assert_holds(tmp_path / "x.safetensors", tensors | {"w": float4_of(pairs.numpy())})
+
+
+def test_arrays_that_were_saved_end_to_end(folder):
+    with (folder / "model.eqx").open("wb") as file:
+        for value in (1.0, np.nan):
+            np.save(file, np.full(3, value))
+    assert_refused(folder, "model.eqx: it holds several arrays end to end")

@@ -128,6 +128,10 @@ def _visit(path: Path, visited: set[Path], *, named: bool) -> Iterator[FoundFile
         return Omission(str(path), "", cause, is_failure)
 
     try:
+        # Experiment trackers link to their own logs, which a copy of the folder leaves behind.
+        if not named and unread.is_harmless_name(path.name) and not path.exists():
+            yield omitted("a link to nothing")
+            return
         path.stat()
         if path.is_dir():
             if not path.name.startswith(".") or named or formats.by_markers(path):

@@ -88,6 +88,13 @@ def is_known_format(name: str, start: bytes) -> bool:
     return (by_signature(start) or by_suffix(name)) not in (None, f"it is {_COMPRESSED.cause}")
 
 
+def is_harmless_name(name: str) -> bool:
+    """Whether a name alone suggests text, a tokenizer or a picture, and no list of shards."""
+    name = name.lower()
+    is_index = name.endswith((".index.json", ".weights.json"))
+    return not is_index and bool(_HARMLESS_NAME.fullmatch(name) or _TEXT_NAME.fullmatch(name))
+
+
 def suspicion(name: str, start: bytes, size: int) -> str | None:
     """Say why a file in none of the formats may hold arrays, or return None if it is harmless."""
     name = PurePath(name).name.lower()

@@ -95,8 +95,15 @@ def read_header(file: IO[bytes], size: int) -> Header:
     if needed != there:
         state = "is truncated" if there < needed else "does not match its header"
         msg = f"it {state}: {stored}{list(shape)} takes {needed:,} bytes, and it has {there:,}"
+        if there > needed and _starts_an_array(file, header.start + needed):
+            msg = "it holds several arrays end to end, as Equinox saves them, and such are not read"
         raise ValueError(msg)
     return header
+
+
+def _starts_an_array(file: IO[bytes], offset: int) -> bool:
+    file.seek(offset)
+    return file.read(len(MAGIC)) == MAGIC
 
 
 def _parse_header(file: IO[bytes]) -> Header:

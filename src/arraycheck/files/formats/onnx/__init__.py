@@ -4,6 +4,7 @@ The onnx library has the schema and the dtypes, and decodes small tensors. `outl
 model without the large ones, `graphs` finds the tensors, and this module says where their data is.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -51,6 +52,36 @@ def members(opened: OpenedPath) -> Iterator[Member]:
             yield Unread(constant.name, str(error), is_failure=True)
     for file in sorted(missing):
         yield Unread("", f"its external data is missing: {file.name}", is_failure=True)
+    yield from _surplus(onnx, model, opened.path)
+
+
+def _surplus(onnx: Any, model: Any, path: Path) -> Iterator[Unread]:
+    """Report the files of external data that go on after their last tensor."""
+    ends = _data_ends(onnx, model, path.parent)
+    longer = {file: size for file in ends if (size := file.stat().st_size) > ends[file]}
+    if not longer:
+        return
+    for neighbour in set(path.parent.glob("*.onnx")) - {path}:  # models may share a file
+        with contextlib.suppress(Exception):  # reading that model will report this
+            for file, end in _data_ends(*_parsed(neighbour), path.parent).items():
+                ends[file] = max(ends.get(file, 0), end)
+    for file, size in sorted(longer.items()):
+        if size > ends[file] and by_suffix(file) in (None, RAW):
+            cause = f"this external data has {size - ends[file]:,} bytes after its last tensor"
+            yield Unread(file.name, cause, is_failure=True)  # under a name that can be excluded
+
+
+def _data_ends(onnx: Any, model: Any, directory: Path) -> dict[Path, int]:
+    """Return where the last tensor ends in each file of external data that exists."""
+    ends: dict[Path, int] = {}
+    for _, tensor, _ in constants(model):
+        if isinstance(tensor, onnx.TensorProto) and _is_external(tensor):
+            with contextlib.suppress(ValueError):  # it is reported with the tensor
+                notes = _notes(tensor)
+                file = beside(directory, notes.get("location"))
+                size = _size_of(_dtype(onnx, tensor.data_type), checked_shape(list(tensor.dims)))
+                ends[file] = max(ends.get(file, 0), int(notes.get("offset") or 0) + size)
+    return {file: end for file, end in ends.items() if file.is_file()}
 
 
 def _parsed(path: Path) -> tuple[Any, Any]:

@@ -106,6 +106,8 @@ class TreeBuilder:
             case name, _ if _RUNS_A_PROGRAM.fullmatch(name):
                 cause = f"it holds a pickled call of {name}, and only tensors and plain data are"
                 return Leaf(Unread("", f"{cause} loaded", is_failure=True))
+            case name, _ if name.startswith("pandas.") and name.endswith("Dtype"):
+                return None  # that of a column of text holds a NaN, as its mark for missing values
             case "builtins.complex", (float(real), float(imaginary)):
                 return complex(real, imaginary)
             case "numpy.core.multiarray.scalar", (dtype, data) if _bytes_of(data) is not None:
