@@ -210,6 +210,8 @@ def test_a_column_of_text_in_a_data_frame_is_no_finding(save, loss):
 def test_bytes_that_may_be_arrays_are_not_passed_over(torch, save):
     assert arraycheck("scan", save({"w": torch.ones(2), "vocabulary": b"a b " * 9999})).status == 0
     assert_refused(save({"w": torch.ones(2), "blob": weights(9999).tobytes()}), "'blob'")
+    assert_refused(save({"w": torch.ones(2), "blob": bytearray(weights(9999))}), "'blob'")
+    assert scanned(save({"flags": bytearray(9)}))[1]["flags"]["num_zero"] == 9
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

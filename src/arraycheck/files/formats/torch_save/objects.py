@@ -48,7 +48,9 @@ class TreeBuilder:
         self._spend(1)
         if value is None or isinstance(value, str) or (in_object and isinstance(value, int)):
             return None
-        if isinstance(value, (int, float, bytearray, Leaf)):
+        if isinstance(value, bytearray):
+            return self._bytearray(value)
+        if isinstance(value, (int, float, Leaf)):
             return value
         if id(value) in self._ancestors:  # a reference back to a parent
             return None
@@ -58,6 +60,11 @@ class TreeBuilder:
             return self._container(value, in_object)
         finally:
             self._ancestors.remove(id(value))
+
+    def _bytearray(self, value: bytearray) -> object:
+        """Take it as `bytes` if it may hold arrays, whose NaN would not show in it as integers."""
+        suspect = inner_file("", bytes(value[:START_BYTES]), len(value)).is_failure
+        return self.tree(bytes(value)) if suspect else value
 
     def _spend(self, values: int) -> None:
         self._budget -= values
