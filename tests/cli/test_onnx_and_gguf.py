@@ -218,6 +218,7 @@ def test_gguf_as_the_library_quantizes_it(tmp_path):
 
     tensors["Q8_0"][0][1, 9] ^= 0x40  # the scales are as before
     assert ac.compare(sound, save_gguf(tmp_path / "b.gguf", tensors), rtol=0).first.worst == (1, 7)
+    assert ac.compare(sound, tmp_path / "b.gguf", rtol=0, exclude="Q8_0.scales").ok
     x[4, 40] = NAN
     with np.errstate(all="ignore"):
         tensors["Q8_0"] = (gguf.quantize(x, kinds.Q8_0), kinds.Q8_0)

@@ -93,6 +93,14 @@ def test_a_file_that_may_hold_arrays_counts_unless_it_is_excluded(folder, name):
     assert (done.status, f"{listed}: excluded" in done.out) == (0, True)
 
 
+def test_a_pattern_that_ends_in_a_slash_excludes_a_directory(folder):
+    put(folder / "data" / "train.parquet", BINARY)
+    ac.dump(np.array([np.nan]), folder / "data" / "old" / "x.npy")
+    for command in (["scan", folder], ["compare", folder, folder]):
+        patterns = ["data/", "d*/", f"{folder / 'data'}/", "data", "old/"]
+        assert [arraycheck(*command, "--exclude", p).status for p in patterns] == [0, 0, 0, 2, 2]
+
+
 def test_configs_tokenizers_and_pictures_do_not_count(folder):
     for name, content in HARMLESS.items():
         put(folder / name, content)

@@ -83,7 +83,7 @@ class Side:
             self.omissions.append(Omission(str(found.path), "", checkpoints.cause_of(error), True))
             return
         self.omissions += missing_from(found, (member.name for member in members), self._exclude)
-        excluded = {member.name for member in members if matches(self._exclude, "", member.name)}
+        excluded = {member.name for member in members if self._excludes(member)}
         members = [m if m.name in excluded else damaged(m) or m for m in members]
         unread = [m for m in members if isinstance(m, Unread) and m.name not in excluded]
         self.omissions += omissions_of(str(found.path), unread)
@@ -100,6 +100,11 @@ class Side:
                     tensors[name] = Skipped.EXCLUDED
                 else:
                     tensors[name] = get if isinstance(member, Stored) else Skipped.UNREADABLE
+
+    def _excludes(self, member: Stored | Unread) -> bool:
+        """Whether a pattern matches a name of a member. `scan` prints that of its scales."""
+        scales = member.scales if isinstance(member, Stored) else None
+        return any(matches(self._exclude, "", x.name) for x in (member, scales) if x is not None)
 
     def _members(self, path: Path) -> list[Stored | Unread]:
         """Return what a file holds. Opening it may close the one that was opened longest ago."""
