@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import pickle
+import sys
 import zipfile
 import zlib
 
@@ -92,12 +93,30 @@ def test_a_file_that_may_hold_arrays_counts_unless_it_is_excluded(folder, name):
     assert (done.status, f"{listed}: excluded" in done.out) == (0, True)
 
 
+def test_a_pattern_that_ends_in_a_slash_excludes_a_directory(folder):
+    put(folder / "data" / "train.parquet", BINARY)
+    ac.dump(np.array([np.nan]), folder / "data" / "old" / "x.npy")
+    for command in (["scan", folder], ["compare", folder, folder]):
+        patterns = ["data/", "d*/", f"{folder / 'data'}/", "data", "old/"]
+        assert [arraycheck(*command, "--exclude", p).status for p in patterns] == [0, 0, 0, 2, 2]
+
+
 def test_configs_tokenizers_and_pictures_do_not_count(folder):
     for name, content in HARMLESS.items():
         put(folder / name, content)
     done = arraycheck("scan", folder)
     assert (done.status, done.err, done.out.count("passed over")) == (0, "", len(HARMLESS))
     assert arraycheck("compare", folder, folder).status == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+@pytest.mark.parametrize(
+    ("name", "status"), [("debug.log", 0), ("weights", 2), ("x.safetensors.index.json", 2)]
+)
+def test_a_link_to_nothing_counts_unless_its_name_is_harmless(folder, name, status):
+    (folder / name).symlink_to("nowhere")
+    assert arraycheck("scan", folder).status == status
+    assert arraycheck("scan", folder, folder / name).status == 2
 
 
 @pytest.mark.needs("ecosystem")
@@ -202,3 +221,10 @@ def test_float4_as_the_safetensors_library_writes_it(tmp_path, torch):
         tensors = {"w": pairs.view(torch.float4_e2m1fn_x2), "scale": scale}
         save_file(tensors, tmp_path / "x.safetensors")
         assert_holds(tmp_path / "x.safetensors", tensors | {"w": float4_of(pairs.numpy())})
+
+
+def test_arrays_that_were_saved_end_to_end(folder):
+    with (folder / "model.eqx").open("wb") as file:
+        for value in (1.0, np.nan):
+            np.save(file, np.full(3, value))
+    assert_refused(folder, "model.eqx: it holds several arrays end to end")

@@ -10,13 +10,11 @@ A tensor that cannot be read becomes an `Omission`, and the scan goes on with th
 
 import collections
 import contextlib
-import fnmatch
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -29,6 +27,7 @@ from ..core.stats import Stats
 from ..files import checkpoints
 from ..files.discovery import FoundFile, Omission, missing_from, omissions_of
 from ..files.measure import damaged, partial_of, stats_of, unreadable
+from ..files.patterns import matches
 from ..files.stored import Loaded, Member, Stored, Unread, stored_values
 from ..kernels import settings
 from .sentinels import is_sentinel
@@ -51,19 +50,12 @@ class Request(NamedTuple):
 
     def excludes(self, file: str, name: str = "") -> bool:
         """Whether a pattern rules a file out, or one tensor of it."""
-        return _matches(self.exclude, file, name)
+        return matches(self.exclude, file, name)
 
     def wants(self, file: str, name: str) -> bool:
         """Whether the patterns leave a tensor in."""
-        included = not self.include or _matches(self.include, file, name)
+        included = not self.include or matches(self.include, file, name)
         return included and not self.excludes(file, name)
-
-
-def _matches(patterns: tuple[str, ...], file: str, name: str) -> bool:
-    if not patterns:
-        return False
-    texts = [text for text in (name, Path(file).name) if text]
-    return any(text == p or fnmatch.fnmatchcase(text, p) for p in patterns for text in texts)
 
 
 class Scanned(NamedTuple):
@@ -97,7 +89,8 @@ def scan_file(
         with checkpoints.open_members(found.path, request.dtype) as members:
             wanted = [_to_read(m, request) for m in members if _is_wanted(m, file, request)]
             scan = scan._replace(filtered=len(members) - len(wanted))
-            scan.omissions.extend(missing_from(found, (member.name for member in members)))
+            names = (member.name for member in members)
+            scan.omissions.extend(missing_from(found, names, request.exclude))
             if not members:
                 scan.omissions.append(Omission(file, "", "it holds no tensors", False))
             outcomes = _verified(wanted, _outcomes(wanted, request, advance))
@@ -117,6 +110,7 @@ def scan_file(
 
 _Outcome = tuple[Stats, "Fit | None"] | Unread
 _Reading = tuple[Partial, list["Tally"]]
+_Task = Iterable[BlockIndex] | Exception
 
 
 def _is_wanted(member: Member, file: str, request: Request) -> bool:
@@ -186,7 +180,7 @@ def _read_loaded(member: Loaded, request: Request) -> _Outcome:
         return Unread(member.name, str(error), is_failure=True)
 
 
-def _read_tiles(tensor: Stored, tiles: list[BlockIndex], cast: "Cast | None") -> _Reading:
+def _read_tiles(tensor: Stored, tiles: Iterable[BlockIndex], cast: "Cast | None") -> _Reading:
     partials, tallies = [], []
     for index in tiles:
         block = tensor.fetch(index)
@@ -226,7 +220,7 @@ def _readings(
     """Yield at least one reading for each tensor, by its number, with threads reading ahead."""
     failed: set[int] = set()
 
-    def read(number: int, tiles: list[BlockIndex] | Exception) -> tuple[int, _Reading | Exception]:
+    def read(number: int, tiles: _Task) -> tuple[int, _Reading | Exception]:
         tensor = tensors[number]
         if isinstance(tiles, Exception):
             return number, tiles
@@ -238,10 +232,11 @@ def _readings(
 
     threads = min(settings.max_threads() or _usable_cpus(), _MAX_THREADS)
     ahead: collections.deque[Future[tuple[int, _Reading | Exception]]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool, contextlib.ExitStack() as cleanup:
+        cleanup.callback(pool.shutdown, cancel_futures=True)  # so that Ctrl+C need not wait for all
         for number, tensor in enumerate(tensors):
             for task in _tasks(tensor):
-                if tensor.thread_safe:
+                if tensor.thread_safe or tensor.streams:
                     ahead.append(pool.submit(read, number, task))
                     while len(ahead) > 4 * threads:
                         yield ahead.popleft().result()
@@ -255,9 +250,12 @@ def _readings(
             yield future.result()
 
 
-def _tasks(tensor: Stored) -> Iterator[list[BlockIndex] | Exception]:
+def _tasks(tensor: Stored) -> Iterator[_Task]:
     """Yield a tensor's tiles in groups: at least one, or the error of a shard that is damaged."""
     try:
+        if tensor.streams:
+            yield from tensor.streams()
+            return
         tiles = tensor.tiles()
         yield list(itertools.islice(tiles, _TILES_PER_TASK))
         while task := list(itertools.islice(tiles, _TILES_PER_TASK)):

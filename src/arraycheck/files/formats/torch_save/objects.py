@@ -48,7 +48,9 @@ class TreeBuilder:
         self._spend(1)
         if value is None or isinstance(value, str) or (in_object and isinstance(value, int)):
             return None
-        if isinstance(value, (int, float, bytearray, Leaf)):
+        if isinstance(value, bytearray):
+            return self._bytearray(value)
+        if isinstance(value, (int, float, Leaf)):
             return value
         if id(value) in self._ancestors:  # a reference back to a parent
             return None
@@ -58,6 +60,11 @@ class TreeBuilder:
             return self._container(value, in_object)
         finally:
             self._ancestors.remove(id(value))
+
+    def _bytearray(self, value: bytearray) -> object:
+        """Take it as `bytes` if it may hold arrays, whose NaN would not show in it as integers."""
+        suspect = inner_file("", bytes(value[:START_BYTES]), len(value)).is_failure
+        return self.tree(bytes(value)) if suspect else value
 
     def _spend(self, values: int) -> None:
         self._budget -= values
@@ -106,6 +113,8 @@ class TreeBuilder:
             case name, _ if _RUNS_A_PROGRAM.fullmatch(name):
                 cause = f"it holds a pickled call of {name}, and only tensors and plain data are"
                 return Leaf(Unread("", f"{cause} loaded", is_failure=True))
+            case name, _ if name.startswith("pandas.") and name.endswith("Dtype"):
+                return None  # that of a column of text holds a NaN, as its mark for missing values
             case "builtins.complex", (float(real), float(imaginary)):
                 return complex(real, imaginary)
             case "numpy.core.multiarray.scalar", (dtype, data) if _bytes_of(data) is not None:
