@@ -13,6 +13,8 @@ from .reporting.options import configure, options
 
 # These are imported at their first use, to keep `import arraycheck` quick.
 _LATER = {
+    "Accuracy": ".precision.result",
+    "accuracy": ".precision.api",
     "Comparison": ".comparing.api",
     "compare": ".comparing.api",
     "Fit": ".scanning.fits",
@@ -31,6 +33,8 @@ if _typing.TYPE_CHECKING:
     from .files.api import dump, load
     from .logs.format import Record
     from .logs.reader import read_log
+    from .precision.api import accuracy
+    from .precision.result import Accuracy
     from .scanning.fits import Fit, fits
     from .tracing.guard.api import guard
     from .tracing.locate.api import locate
@@ -58,6 +62,7 @@ def load_ipython_extension(ipython: object) -> None:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accuracy",
     "Adapter",
     "Comparison",
     "Fit",
@@ -66,6 +71,7 @@ __all__ = [
     "Record",
     "Stats",
     "__version__",
+    "accuracy",
     "all_finite",
     "check",
     "compare",

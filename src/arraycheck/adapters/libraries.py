@@ -15,7 +15,7 @@ import sys
 from types import ModuleType
 from typing import Literal, NamedTuple
 
-Job = Literal["reader", "probe", "hooks", "runner", "devices"]
+Job = Literal["reader", "probe", "hooks", "widener", "runner", "devices"]
 
 
 class Library(NamedTuple):
@@ -25,6 +25,7 @@ class Library(NamedTuple):
     reader: str | None = None  # has ADAPTER, an `Adapter`
     probe: str | None = None  # is a `reporting.library_probes.Probe`
     hooks: str | None = None  # has HOOKS, a `tracing.hooks.Hooks`
+    widener: str | None = None  # has WIDENER, an `instrument.widening.Widener`
     runner: str | None = None  # has RUNNER, a subclass of `testing.runners.base.Runner`
     devices: str | None = None  # has `devices`, which lists them for `doctor`
     variants: str = ""  # a pattern for what may follow the name in a backend of `testing`
@@ -37,6 +38,7 @@ LIBRARIES = {
     "numpy": Library(
         "numpy",
         hooks="instrument.numpy.hooks",
+        widener="instrument.numpy.widening",
         runner="testing.runners.numpy",
         devices="cli.doctor.devices.numpy",
     ),  # its reader is always imported, and is asked after all others
@@ -45,6 +47,7 @@ LIBRARIES = {
         reader="adapters.torch",
         probe="instrument.torch.probe",
         hooks="instrument.torch.hooks",
+        widener="instrument.torch.widening",
         runner="testing.runners.torch",
         devices="cli.doctor.devices.torch",
         variants=r"(:cuda(:\d+)?)?",
@@ -57,6 +60,7 @@ LIBRARIES = {
         reader="adapters.jax",
         probe="instrument.jax.probe",
         hooks="instrument.jax.hooks",
+        widener="instrument.jax.widening",
         runner="testing.runners.jax",
         devices="cli.doctor.devices.jax",
         variants="(:jit)?",
@@ -66,6 +70,7 @@ LIBRARIES = {
         "cupy",
         reader="adapters.cupy",
         hooks="instrument.cupy.hooks",
+        widener="instrument.cupy.widening",
         runner="testing.runners.cupy",
         devices="cli.doctor.devices.cupy",
         oldest=("CuPy", "14"),

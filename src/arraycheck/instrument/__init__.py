@@ -12,6 +12,9 @@ How operations are intercepted depends on what the library offers:
   each array.
 - `plugin` serves a library from outside arraycheck, whose adapter does the intercepting.
 
+A subpackage's `widening` module runs its operations again in a wider type, for `accuracy`. The
+interface is in `widening` here.
+
 `operands` separates a call's arrays from its other arguments, so that it can be run again on other
 arrays. `jax_options` is outside `jax` because it is imported with arraycheck, whether or not JAX
 is.

@@ -187,6 +187,8 @@ class StandInHooks(Hooks):
             listener.after(call, [x if n else None for x, n in zip(outputs, is_new, strict=True)])
         elif outputs:
             listener.note_view(self, call.op, outputs[0])
+        else:
+            listener.note_no_array(call)
 
     def _is_array(self, x: object) -> bool:
         return isinstance(x, (self.array_type, np.generic)) and x.dtype.kind not in "OSUT"

@@ -99,6 +99,9 @@ class Listener(abc.ABC):
     wants_untraced_events = False
     # If True, it need not be told of an operation on NumPy arrays whose floats come out finite.
     ignores_finite = False
+    # If True, it will run the operations again itself. A compiled program is then reported as one
+    # operation, and what an operation saves for its derivative is among the outputs.
+    records_program = False
     # Set in a forked child, which keeps the hooks but never gets to the end of the call.
     is_orphaned = False
 
@@ -152,6 +155,9 @@ class Listener(abc.ABC):
 
     def note_view(self, hooks: "Hooks", op: str, output: Any) -> None:  # noqa: B027
         """Handle an operation that made no new values, such as a view."""
+
+    def note_no_array(self, call: OpCall) -> None:  # noqa: B027
+        """Handle a function of stand-ins that gave no array, as `np.allclose` does."""
 
     def note_derivative_end(self, gradients: object) -> None:  # noqa: B027
         """Handle the end of one operation's derivative, in a backward pass."""

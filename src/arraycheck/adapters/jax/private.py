@@ -136,6 +136,13 @@ def defining_file(jaxpr: Jaxpr) -> str | None:
     return jaxpr.debug_info.func_filename  # type: ignore[no-any-return]
 
 
+def is_in_random_module(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr was traced from a function of `jax.random`."""
+    return (defining_file(jaxpr) or "").replace("\\", "/").rpartition("/jax/_src/")[2][
+        :6
+    ] == "random"
+
+
 def settings_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
     """Return a context that restores the settings, such as the mesh, that `eqn` was traced with."""
     return eqn.ctx.manager  # type: ignore[no-any-return]

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
 
 from ...tracing.frames import OpContext
-from ...tracing.hooks import Hooks, OpCall, OpKind
-from .equations import ELEMENTWISE, MOVES, SELECTS, is_inexact, why_opaque
+from ...tracing.hooks import Hooks, Invocation, Listener, OpCall, OpKind
+from .equations import ELEMENTWISE, MOVES, SELECTS, bind, is_inexact, why_opaque, without_donation
 
 Run = Callable[[Sequence[Any]], list[Any]]  # runs an operation: from its operands to its outputs
 
@@ -50,6 +51,53 @@ def call_of(
         elementwise=op in ELEMENTWISE,
         opaque=why_opaque(op),
     )
+
+
+def report_whole(
+    hooks: Hooks,
+    listener: Listener,
+    primitive: Primitive,
+    params: dict[str, Any],
+    operands: Sequence[Any],
+    where: Callable[[], OpContext],
+) -> list[Any]:
+    """Run a primitive and report it with its `invocation`, without looking into its programs.
+
+    The listener may run it again later, so no operand is donated.
+    """
+    params = without_donation(params)
+    outputs = bind(primitive, params, operands)
+    try:
+        given = set(map(id, operands))
+        new = [x if isinstance(x, jax.Array) and id(x) not in given else None for x in outputs]
+        listener.after(repeatable_call(hooks, primitive, params, operands, where), new)
+    except Exception as error:
+        listener.failed(primitive.name, error)
+    return outputs
+
+
+def repeatable_call(
+    hooks: Hooks,
+    primitive: Primitive,
+    params: dict[str, Any],
+    operands: Sequence[Any],
+    where: Callable[[], OpContext],
+) -> OpCall:
+    """Describe a primitive, with an `invocation` whose arguments are pairs of operand and dtype.
+
+    The dtype is None for a JAX array. A number or a NumPy array gets its own from the x64 setting,
+    which may differ by the time that the primitive is run again.
+    """
+    call = call_of(hooks, primitive.name, None, operands, where)
+    dtypes = [None if isinstance(x, jax.Array) else jax.typeof(x).dtype for x in operands]
+    call.invocation = functools.partial(_invocation, primitive, params, dtypes)
+    return call
+
+
+def _invocation(
+    primitive: Primitive, params: dict[str, Any], dtypes: list[Any], operands: Sequence[Any]
+) -> Invocation:
+    return Invocation(primitive, list(zip(operands, dtypes, strict=True)), params)
 
 
 def is_constant(x: Any) -> bool:

@@ -34,7 +34,7 @@ from ...tracing.watch.listener import WatchListener
 from ...tracing.watch.masks import Mark
 from ..numpy import hooks
 from . import delivery, effects, equations
-from .calls import Run, call_of
+from .calls import Run, call_of, report_whole
 from .equations import EquationContext, bind
 from .locate.inside import ProgramCall
 from .locate.interpreter import record_multiprocess, record_program
@@ -95,6 +95,8 @@ class _ListeningTrace(private.TransparentTrace):
             return self._record(
                 listener, primitive, params, operands, is_multiprocess=is_multiprocess
             )
+        if listener.records_program:
+            return report_whole(HOOKS, listener, primitive, params, operands, _where)
         assert isinstance(listener, WatchListener)
         run = functools.partial(bind, primitive, params)
         if is_multiprocess:

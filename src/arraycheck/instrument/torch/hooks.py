@@ -110,6 +110,8 @@ class _Mode(private.DispatchMode):  # type: ignore[misc]
                 if outputs := _tensors(result):
                     listener.note_view(HOOKS, done.name, outputs[0])
             else:
+                if listener.records_program and done.first_output_only:
+                    done = done._replace(first_output_only=False)
                 readable = outputs = _outputs(done, result, writes)
                 if done.transfers and _is_non_blocking(args, kwargs):
                     sources = args[1] if writes else args[0]  # `copy_` takes its target first

@@ -191,6 +191,12 @@ def _at(where: OpContext, op: str | None, reason: str, kind: str, hops: list[Hop
     )
 
 
+def origin_at(where: OpContext, op: str | None, reason: str, heading: str) -> Origin:
+    """Describe an operation that is blamed for something other than a NaN or Inf."""
+    origin = _at(where, op, reason, "nan", [])
+    return dataclasses.replace(origin, _excerpt=origin._excerpt._replace(value=heading))
+
+
 def _summary(at: SourceSpan) -> traceback.FrameSummary:
     """Return a frame with its text, which is read now since the file may change."""
     text = linecache.getline(at.filename, at.lineno).strip()

@@ -1,0 +1,173 @@
+"""Where values left the array library during a call, or came into it unseen.
+
+A replay in float64 holds fixed whatever no recorded step computed. That is right for an input or a
+literal. It is wrong for a value that the program computed some other way, whose errors would then
+be in the reference too. This module tells the two apart:
+
+- A Python number that equals a scalar which left the library, as by ``x.item()``, is that scalar,
+  and the operand is linked to it.
+- Any other number is in doubt if it is new, is not written in the source, and comes after a scalar
+  has left. The comparison is incomplete if that scalar turns out to have an error.
+- An array from nowhere is a gap, unless it is known to hold constants.
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..core.locations import is_users
+from ..instrument.widening import is_float
+from ..tracing.footprint import Footprint
+from ..tracing.frames import OpContext
+from .program import Buffer, Program, Step, View
+from .recorder import Arrival, Recorder
+
+# Code that uses none of these cannot compute with an array's values outside its library.
+_HOST_PACKAGES = frozenset({"numpy", "scipy", "pandas"})
+_HOST_METHODS = frozenset({"numpy", "tolist"})
+
+
+class Gaps:
+    """The analysis of one recording. `numbers` are those among the arguments and what is held."""
+
+    def __init__(self, recorder: Recorder, footprint: Footprint, numbers: Iterable[Any]) -> None:
+        self._recorder, self._steps, self._footprint = recorder, recorder.steps, footprint
+        self._numbers = {x for x in numbers if type(x) is int or _is_float_number(x)}
+        # The scalars that left the library: the step's number, the output and the value.
+        self._scalars: list[tuple[int, View, Any]] = []
+        self._by_value: dict[str, dict[Any, list[tuple[int, View]]]] = {}
+        # The steps that use a number in doubt, and their numbers.
+        self._doubtful: list[tuple[int, Step]] = []
+
+    def close(self, results: set[Buffer]) -> None:
+        """Mark the exports of each step, link the numbers, and mark the arrays that are gaps."""
+        for number, slot, x in self._recorder.unread.values():
+            step = self._steps[number]
+            view = step.outputs[slot]
+            assert view is not None
+            is_used = any(v and (v.buffer.is_read or v.buffer in results) for v in step.outputs)
+            # An operation may give more than was wanted, as `max` gives indices too. Under
+            # `jax.grad`, the loss itself is left unused.
+            is_extra = is_used and (view.shape or step.contents is None)
+            if view.buffer in results or is_extra or step.where.linearized:
+                continue
+            if not view.shape or step.where.phase == "forward":
+                self._export(number, step, slot, view, x)
+        self._scalars.sort(key=_number_of)
+        if self._scalars:
+            self._link_operands()
+        for arrival in self._recorder.arrivals:
+            self._judge_arrival(arrival)
+
+    def doubts(self, program: Program) -> dict[Step, Step]:
+        """Return, for each step whose scalar left, the next that uses a number in doubt."""
+        live = set(program.steps)
+        doubtful = sorted((pair for pair in self._doubtful if pair[1] in live), key=_number_of)
+        found = {}
+        for number, _, _ in self._scalars:
+            if (position := bisect.bisect_right(doubtful, number, key=_number_of)) < len(doubtful):
+                found[self._steps[number]] = doubtful[position][1]
+        return found
+
+    def _export(self, number: int, step: Step, slot: int, view: View, x: Any) -> None:
+        try:
+            values = np.asarray(step.widener.hooks.to_host(x))
+        except TypeError:  # a random key, which nothing but the library can read
+            return
+        step.exports = (step.exports or {}) | {slot: values}
+        if not view.shape:
+            self._scalars.append((number, view, values))
+
+    def link(self, x: Any, before: int) -> View | None:
+        """Return the last scalar before a step that left the library with the value of a number."""
+        dtype = x.dtype if isinstance(x, np.generic) else np.dtype(type(x))
+        if dtype.name not in self._by_value:
+            table = self._by_value[dtype.name] = {}
+            for number, view, value in self._scalars:
+                if is_float(view.dtype) == is_float(dtype.name):
+                    table.setdefault(_key(value.astype(dtype)), []).append((number, view))
+        found = self._by_value[dtype.name].get(_key(np.asarray(x)), [])
+        count = bisect.bisect_left(found, before, key=_number_of)
+        if not count:
+            return None
+        view = found[count - 1][1]
+        if isinstance(x, np.generic) and view.buffer.widener.hooks.sees_every_write is False:
+            return view._replace(dtype=dtype.name)
+        return view._replace(as_number=True)
+
+    def _link_operands(self) -> None:
+        first = next((n for n, view, _ in self._scalars if is_float(view.dtype)), len(self._steps))
+        for number, step in enumerate(self._steps):
+            for position, x in enumerate(step.operands):
+                if not _is_float_number(x):
+                    continue
+                if number <= first:
+                    self._numbers.add(x)
+                elif (view := self.link(x, number)) is not None:
+                    step.operands[position] = view
+                elif not self._is_given(np.asarray(x), step.where):
+                    self._doubtful.append((number, step))
+
+    def _is_given(self, values: Any, where: OpContext) -> bool:
+        """Whether numbers were there before the call, in its source, or are a library's own."""
+        if where.phase == "backward" or where.scope == "optimizer" or where.in_library():
+            return True
+        codes = [code for code, _ in where.frames if is_users(code.co_filename)]
+        given = [*self._numbers, *(x for code in codes for x in _constants(code.co_consts))]
+        real = np.array([abs(x) for x in given if abs(x) < 1e300], np.float64)
+        return bool(np.isin(abs(values), real.astype(abs(values).dtype)).all())
+
+    def _judge_arrival(self, arrival: Arrival) -> None:
+        view = arrival.view
+        if not is_float(view.dtype) or 0 in view.shape:
+            return
+        later = (self._steps[number] for number in range(arrival.step, len(self._steps)))
+        user = next((s for s in later if any(v.buffer is view.buffer for v in s.views())), None)
+        if arrival.is_import and user is not None:
+            values = np.asarray(view.buffer.widener.hooks.to_host(arrival.values))
+            if values.size <= 1000 and self._is_given(values, user.where):
+                return
+            if not (view.shape and self._uses_host()):
+                self._doubtful.append((arrival.step, user))
+                return
+            if self._copies_constants(values):
+                return
+        view.buffer.gap = "it comes from code that is not traced"
+
+    def _uses_host(self) -> bool:
+        footprint = self._footprint
+        return bool(footprint.packages & _HOST_PACKAGES or footprint.names & _HOST_METHODS)
+
+    def _copies_constants(self, values: Any) -> bool:
+        """Whether an array is a copy of one of NumPy's that was there before the call."""
+        arrays = (found.value for _, found in self._footprint.arrays)
+        return any(
+            x.size == values.size
+            and x.dtype.kind in "biufV"
+            and np.array_equal(x.astype(values.dtype).ravel(), values.ravel(), equal_nan=True)
+            for x in arrays
+            if type(x) is np.ndarray and not x.dtype.fields
+        )
+
+
+def _number_of(entry: tuple[int, *tuple[Any, ...]]) -> int:
+    return entry[0]
+
+
+def _is_float_number(x: object) -> bool:
+    return type(x) in (float, complex) or (isinstance(x, np.generic) and is_float(x.dtype.name))
+
+
+def _key(value: Any) -> Any:
+    number = value.item()
+    return number if number == number else "nan"
+
+
+def _constants(constants: Iterable[Any]) -> Iterator[Any]:
+    for x in constants:
+        if type(x) in (int, float, complex):
+            yield x
+        elif type(x) is tuple:
+            yield from _constants(x)

@@ -1,0 +1,121 @@
+"""Calling the user's function once, and making a `Program` of what it did."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..adapters import registry
+from ..adapters.measure import leaves_of, open_leaves
+from ..core.blocks import HostArray
+from ..core.errors import type_name
+from ..core.trees import join
+from ..core.undo import Undo, undoing
+from ..instrument.numpy.namespace import Proxies
+from ..instrument.widening import is_float, widener_for
+from ..tracing import results, session
+from ..tracing.footprint import Footprint
+from ..tracing.hooks import CannotReplayError
+from .gaps import Gaps
+from .program import Program, Step, View
+from .recorder import Recorder
+
+
+class Recording(NamedTuple):
+    """One call."""
+
+    program: Program
+    leaves: dict[str, Any]  # the arrays and numbers that it returned, for each of its `results`
+    skipped: list[str]
+    # For each step whose scalar went to Python, a later one that uses a number of unknown origin.
+    doubts: dict[Step, Step]
+
+    def result(self, path: str) -> HostArray:
+        """Return the values that the call gave."""
+        x = self.leaves[path]
+        widener = widener_for(x)
+        return np.asarray(x if widener is None else widener.hooks.to_host(x))
+
+
+def record(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    """Call a function, and record it."""
+    recorder = Recorder()
+    call_state = session.call_state_of(fn, args, kwargs, recorder, captured=True)
+    try:
+        footprint = Footprint.of_call(fn, call_state.arguments())
+    except CannotReplayError:  # it reaches too many objects, so more of its arrays will be unknown
+        footprint = Footprint(of_threads=False)
+    for leaf in (*call_state.leaves, *(found for _, found in footprint.arrays)):
+        recorder.note_known(leaf.value)
+    returned: dict[str, Any] = {}
+
+    def keep(result: object) -> None:
+        """Take the leaves while they are stand-ins, by which a scalar is still recognized."""
+        if registry.children_of(result) != ():
+            for path, x in leaves_of(result, results.NAME)[1]:
+                hooks = getattr(widener_for(x), "hooks", None)
+                is_stand_in = isinstance(x, getattr(hooks, "stand_in_types", ()))
+                returned[path] = hooks.strip(x) if hooks is not None and is_stand_in else x
+
+    def call(undo: Undo) -> Any:
+        proxies = Proxies(recorder, recorder.note_known)
+        proxies.install([*call_state.holders, *footprint.holders], undo)
+        with session.unwrapping_failures():
+            return session.run(call_state, recorder, keep)
+
+    result = undoing(call)
+    _require_values(result)
+    if recorder.faults:
+        return Recording(Program([], {}), {}, recorder.faults[:1], {})
+    numbers = [x for holder in footprint.holders for x in holder.items.values()]
+    numbers += [leaf.value for leaf in call_state.leaves]
+    return _finish(recorder, Gaps(recorder, footprint, numbers), returned)
+
+
+def _require_values(result: object) -> None:
+    """Refuse a result that has no numbers to compare."""
+    opened = None
+    if registry.adapter_for(result) is not None or registry.children_of(result):
+        opened = open_leaves(result, results.NAME, skip_unknown=True)
+    if opened is None or not opened.paths:
+        what = "None" if result is None else f"a {type_name(type(result))} with no array in it"
+        msg = (
+            f"accuracy compares a function's result, and this one returned {what}; return the "
+            "output, the gradients or the updated arrays"
+        )
+        raise TypeError(msg)
+    if opened.tracer() is not None:
+        msg = "accuracy needs values, so it goes outside jit, grad and vmap: accuracy(jit(f))"
+        raise TypeError(msg)
+
+
+def _finish(recorder: Recorder, gaps: Gaps, returned: dict[str, Any]) -> Recording:
+    views: dict[str, View] = {}
+    unknown = "was computed by code that is not traced"
+    skipped = {}
+    for path, x in returned.items():
+        if recorder.widener_for(x) is not None:
+            if recorder.is_known(x):
+                views[path] = recorder.view_of(x)
+            elif math.prod(x.shape):
+                skipped[path] = unknown
+        elif not isinstance(x, (int, float, complex, np.generic)):
+            skipped[path] = f"is a {type_name(type(x))}, whose operations are not traced"
+    with Program(recorder.steps, views).replaying():
+        gaps.close({view.buffer for view in views.values()})
+    for path, x in returned.items():
+        # An integer that Python holds is covered by the check of what went to Python.
+        if isinstance(x, (float, complex, np.generic)) and path not in views:
+            if (view := gaps.link(x, len(recorder.steps))) is not None:
+                views[path] = view._replace(as_number=False)
+            elif is_float(np.asarray(x).dtype.name):
+                skipped[path] = unknown
+    for path, view in list(views.items()):
+        if view.buffer.gap is not None:
+            skipped[path] = f"has no counterpart: {view.buffer.gap}"
+        if view.buffer.gap is not None or view.dtype.startswith("key"):
+            del views[path]
+    program = Program(recorder.steps, views)
+    sentences = [f"'{join(results.NAME, path)}' {why}" for path, why in skipped.items()]
+    leaves = {path: returned[path] for path in views}
+    return Recording(program, leaves, sentences, gaps.doubts(program))
