@@ -24,6 +24,7 @@ nav:
       - docs/statements.md
       - docs/reasons.md
       - docs/watch.md
+      - docs/accuracy.md
       - docs/run.md
       - docs/scan.md
       - docs/compare.md

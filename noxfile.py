@@ -438,6 +438,6 @@ def bench(session):
     _install(session, "jax", "torch", "paddle", "ecosystem", "transformers", "nvrtc")
     session.install(*(line for line in _requirements("downstream") if _name(line) == "diffrax"))
     _install_project(session)
-    everything = "measure gpu_overhead jit tracing solvers run testing cli".split()
+    everything = "measure gpu_overhead jit tracing solvers accuracy run testing cli".split()
     for name in session.posargs or everything:
         session.run("python", f"benchmarks/{name}.py")

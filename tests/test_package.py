@@ -36,8 +36,10 @@ UNNAMED = {
 
 def test_the_public_names():
     assert sorted(ac.__all__) == [
+        "Accuracy",
         *("Adapter", "Comparison", "Fit", "NonFiniteError", "Origin", "Record", "Stats"),
-        *("__version__", "all_finite", "check", "compare", "configure", "dump", "fits", "flush"),
+        *("__version__", "accuracy"),
+        *("all_finite", "check", "compare", "configure", "dump", "fits", "flush"),
         *("guard", "has_inf", "has_nan", "load", "locate", "options", "probe", "read_log", "stats"),
         *("step", "watch"),
     ]

@@ -39,6 +39,7 @@ _KINDS = {
         OpKind.MOVES,
     ),
     "getitem": OpKind.EXTRACTS,
+    "item": OpKind.EXPORTS,
     "empty": OpKind.RESERVES,
     "empty_like": OpKind.RESERVES,
     "full": OpKind.FILLS,

@@ -8,7 +8,7 @@ target means as the program ran it.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from ..adapters import libraries, registry
@@ -40,7 +40,8 @@ class Contents(NamedTuple):
     dtypes: frozenset[str]  # of the floats that it computes
     mixes_elements: bool
     differentiates: bool
-    can_expand: bool
+    can_expand: bool = False
+    gradients: frozenset[int] = frozenset()  # the outputs that come straight from a backward pass
 
 
 # Told of each operation inside a compiled program: its description and its outputs.
@@ -160,6 +161,15 @@ class Widener:
     def lazy_form(self, x: Any) -> Callable[[Any], Any] | None:
         """If `x` reads its memory through a function, such as the conjugate, return that."""
         return None
+
+
+@contextlib.contextmanager
+def replaying(wideners: Iterable[Widener]) -> Iterator[None]:
+    """Enter `Widener.replaying` for several libraries."""
+    with contextlib.ExitStack() as stack:
+        for widener in wideners:
+            stack.enter_context(widener.replaying())
+        yield
 
 
 def widener_for(x: object) -> Widener | None:

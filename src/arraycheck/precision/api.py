@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any, ParamSpec, overload
 
+import numpy as np
+
 from ..adapters.compilers import refuse_compiling, tracing_caller
 from ..core import formatting
 from ..core.trees import join
@@ -17,8 +19,10 @@ from ..tracing.results import NAME
 from . import errors
 from .blame import find_culprits
 from .expansion import expanded
+from .gaps import doubt
 from .judge import Judgement, judge
 from .lockstep import Lockstep
+from .program import is_narrow
 from .recording import Recording, record
 from .replay import GapError, Replay, in_float64, to_host
 from .result import Accuracy
@@ -45,7 +49,8 @@ def accuracy(fn: Callable[P, Any] | None = None, *, rtol: float | None = None) -
         type, and returns arrays or a tree of them. Leave it out to get a decorator.
     rtol : float, optional
         The relative error to accept. The default goes by the narrowest type on the way to each
-        array: 1.2e-4 for float32, 0.031 for float16 and 0.088 for bfloat16.
+        array: 1.2e-4 for float32, 0.031 for float16 and 0.088 for bfloat16. It is twice that for
+        a gradient.
 
     Returns
     -------
@@ -94,7 +99,10 @@ def accuracy(fn: Callable[P, Any] | None = None, *, rtol: float | None = None) -
 
 
 def _assess(recording: Recording, rtol: float | None) -> Accuracy:
-    judgement, skipped = _compare(recording, rtol)
+    try:
+        judgement, skipped = _compare(recording, rtol)
+    except Exception as error:
+        return Accuracy(error=math.nan, rtol=math.nan, skipped=(describe_fault(error),))
     found = _summary(judgement, skipped)
     if judgement.excess <= 1:
         return found
@@ -122,11 +130,7 @@ def _compare(recording: Recording, rtol: float | None) -> tuple[Judgement, list[
             elif not errors.difference(value, to_host(view, outputs[slot])).any():
                 continue
             elif is_float(view.dtype):
-                text = (
-                    f"{step.place()} gave Python a rounded number, and a number that "
-                    f"{recording.doubts[step].place()} uses may have been computed from it; keep "
-                    "that arithmetic in the array library"
-                )
+                text = doubt(step, "a rounded number", recording.doubts[step])
             else:
                 text = (
                     f"{step.place()} gives Python another value in float64, so a branch or an "
@@ -139,8 +143,10 @@ def _compare(recording: Recording, rtol: float | None) -> tuple[Judgement, list[
     judgement = judge(program, recording.result, reference.result, rtol)
     skipped += differing.values()
     if not any(ancestry.narrowest for ancestry in program.ancestries.values()):
-        if not (skipped or any(is_float(view.dtype) for view in program.results.values())):
-            skipped.append("no floating-point operation that was traced leads to the result")
+        if not (skipped or any(is_narrow(view.dtype) for view in program.results.values())):
+            skipped.append(
+                "no traced operation in a type narrower than float64 leads to the result"
+            )
         if skipped:
             judgement = judgement._replace(verdicts=[])
     return judgement, skipped
@@ -195,6 +201,9 @@ def _is_reproduced(
     if judgement.excess > 1 and all(
         step.widener.hooks.sees_every_write for step in runs.program.steps
     ):
+        return True
+    pairs = ((recording.result(v.path), runs.narrow.result(v.path)) for v in judgement.verdicts)
+    if all(np.array_equal(*pair) for pair in pairs):
         return True
     return judge(runs.program, recording.result, runs.narrow.result, rtol).excess <= 1
 

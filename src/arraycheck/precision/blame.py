@@ -198,6 +198,7 @@ def _describe(evidence: Evidence, verdict: Verdict) -> Origin:
     steps = (origins.Step(h.step.op, *h.step.where.site(None)[1:]) for h in evidence.onward())
     return dataclasses.replace(
         origin,
+        phase=evidence.phase,
         remedy=cause.remedy,
         index=hop.index,
         operands=tuple(filter(None, _operands(evidence))),

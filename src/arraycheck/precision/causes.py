@@ -5,6 +5,7 @@ it inherited or made its own, and how its operands and its result lie in their t
 """
 
 import cmath
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..instrument.widening import REFERENCE, bits_of, is_float
 from ..tracing.origin import format_scalar
 from . import remedies
 from .evidence import Evidence, common_name, is_addition, large_addend, small_addend
-from .program import View, limits_of
+from .program import limits_of
 from .trail import Hop
 
 _SOLVERS = frozenset(
@@ -48,8 +49,7 @@ def explain(evidence: Evidence) -> Cause:
     """Explain a step that lost a large part of the digits."""
     rules = (_out_of_range, _cast, _solver, _decision, _repeated, _addition, _near_one, _sum)
     cause = next(filter(None, (rule(evidence) for rule in rules)), None) or _function(evidence)
-    where = evidence.hop.step.where
-    if where.phase == "backward":
+    if evidence.phase == "backward":
         subject = f"the derivative of {evidence.function or 'this line'}"
         return cause._replace(reason=f"{cause.reason}, in {subject}")
     return cause
@@ -181,9 +181,16 @@ def _repeated(evidence: Evidence) -> Cause | None:
 def _grew_here(evidence: Evidence, first: Hop) -> bool:
     """Whether the same expression had built a value up, exactly, before its first rounding."""
     program = evidence.runs.program
-    operands = [first.step.operands[i] for i in first.elements]
-    writers = [program.last_writer(x, first.number) for x in operands if type(x) is View]
-    return any(n is not None and program.steps[n].site() == first.step.site() for n in writers)
+    pending = [first.number]
+    for number in itertools.islice(pending, 20):  # through a few copies and selections
+        for view in program.steps[number].views():
+            if (writer := program.last_writer(view, number)) is None:
+                continue
+            if program.steps[writer].site() == first.step.site():
+                return True
+            if program.steps[writer].only_moves():
+                pending.append(writer)
+    return False
 
 
 def _addition(evidence: Evidence) -> Cause | None:
@@ -202,7 +209,7 @@ def _addition(evidence: Evidence) -> Cause | None:
         f"cancellation: {_outcome(hop)}, since its operands, of size {_text(size)}, nearly cancel "
         f"and leave only their rounding errors"
     )
-    return Cause(reason, remedies.for_cancellation(evidence, _wider(hop.dtype)))
+    return Cause(reason, remedies.for_cancellation(evidence, _wider(evidence.rounded_to())))
 
 
 def _near_one(evidence: Evidence) -> Cause | None:
@@ -252,7 +259,16 @@ def _function(evidence: Evidence) -> Cause:
         return Cause(reason, f"call it in {wider}")
     operand = evidence.hops[evidence.position - 1]
     own, exact = _apart(operand.value, operand.exact)
-    reason = f"sensitivity: {_outcome(hop)}, since its operand {exact} was rounded to {own}"
+    reason = f"sensitivity: {_outcome(hop)}, since its operand is {own} in place of {exact}"
+    source = next(iter(evidence.earlier()), hop)
+    if (
+        is_float(source.dtype)
+        and is_float(hop.dtype)
+        and bits_of(source.dtype) < bits_of(hop.dtype)
+    ):
+        module = f" in {source.step.where.scope}" if source.step.where.scope else ""
+        maker = f"{_mention(source, hop)}{module}"
+        return Cause(reason, f"run {maker} in {_wider(source.dtype)}; it gives {source.dtype}")
     return Cause(reason, remedies.for_function(evidence, wider))
 
 

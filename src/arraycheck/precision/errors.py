@@ -73,7 +73,9 @@ def measure(actual: HostArray, reference: HostArray, narrowest: str, rtol: float
     # The result's own type cannot hold smaller numbers with all their digits.
     smallest = limits_of(actual.dtype.name).smallest_normal
     largest, position, scale, has_nan = 0.0, 0, 0.0, False
-    indices, errors, sizes = [_NO_INDICES], [np.empty(0)], [np.empty(0)]
+    indices = [_NO_INDICES]
+    errors: list[HostArray] = [np.empty(0)]
+    sizes: list[HostArray] = [np.empty(0)]
     for start in range(0, actual.size, _CHUNK):
         exact = reference[start : start + _CHUNK]
         distance, size = difference(actual[start : start + _CHUNK], exact), abs(as_wide(exact))

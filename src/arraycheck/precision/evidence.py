@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.blocks import HostArray
-from ..instrument.widening import REFERENCE, is_float
+from ..instrument.widening import REFERENCE, bits_of, is_float
 from ..tracing import frames
 from ..tracing.values import ElementIndex
 from .errors import as_wide
@@ -60,7 +60,7 @@ def large_addend(hop: Hop) -> float:
 
 def small_addend(hop: Hop) -> float:
     """Return the size of what an addition adds to its `large_addend`, before it rounds."""
-    return max(abs(abs(hop.unrounded) - abs(large_addend(hop))), 0.0)  # type: ignore[no-any-return]
+    return float(abs(abs(hop.unrounded) - abs(large_addend(hop))))
 
 
 def loses_addend(hop: Hop) -> bool:
@@ -117,6 +117,22 @@ class Evidence:
         """The operation, by its library's name."""
         return self.hop.step.op
 
+    @property
+    def phase(self) -> str:
+        """``"backward"`` if the operation is part of a derivative, and else ``"forward"``.
+
+        JAX computes parts of derivatives in the forward pass, such as the ``1 - y`` of `tanh`. They
+        follow the function's own operation at its place in the source, and go from there straight
+        to the backward pass.
+        """
+        where = self.hop.step.where
+        before = self.earlier()[:1]
+        if not (where.linearized and before and before[0].step.where.line() == where.line()):
+            return where.phase
+        computing = (hop for hop in self.hops[self.position :] if not hop.step.only_moves())
+        elsewhere = (hop for hop in computing if hop.step.site() != self.hop.step.site())
+        return next(elsewhere, self.hop).step.where.phase
+
     @functools.cached_property
     def values(self) -> Values:
         """The operands and outputs of its step."""
@@ -135,6 +151,11 @@ class Evidence:
         """Return the hops before the blamed one that compute, the nearest first."""
         before = reversed(self.hops[: self.position])
         return [hop for hop in before if not (hop.step.only_moves() or hop.step.narrows())]
+
+    def rounded_to(self) -> str:
+        """Return the narrower of the blamed hop's type and that of the hop that it amplifies."""
+        dtypes = [hop.dtype for hop in (self.hop, *self.earlier()[:1]) if is_float(hop.dtype)]
+        return min(dtypes, key=bits_of, default="float32")
 
     def ancestors(self, count: int, position: int | None = None) -> list[int]:
         """Return the numbers of the nearest steps that lead to the blamed one, or to an operand."""

@@ -12,6 +12,7 @@ be in the reference too. This module tells the two apart:
 """
 
 import bisect
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..core.locations import is_users
 from ..instrument.widening import is_float
 from ..tracing.footprint import Footprint
 from ..tracing.frames import OpContext
-from .program import Buffer, Program, Step, View
+from .program import Buffer, Program, Step, View, is_narrow
 from .recorder import Arrival, Recorder
 
 # Code that uses none of these cannot compute with an array's values outside its library.
@@ -38,6 +39,8 @@ class Gaps:
         # The scalars that left the library: the step's number, the output and the value.
         self._scalars: list[tuple[int, View, Any]] = []
         self._by_value: dict[str, dict[Any, list[tuple[int, View]]]] = {}
+        self._dropped: int | None = None
+        self._given: dict[object, set[float]] = {}  # the magnitudes, by context and dtype
         # The steps that use a number in doubt, and their numbers.
         self._doubtful: list[tuple[int, Step]] = []
 
@@ -56,8 +59,8 @@ class Gaps:
             if not view.shape or step.where.phase == "forward":
                 self._export(number, step, slot, view, x)
         self._scalars.sort(key=_number_of)
-        if self._scalars:
-            self._link_operands()
+        self._dropped = self._first_dropped(results)
+        self._link_operands()
         for arrival in self._recorder.arrivals:
             self._judge_arrival(arrival)
 
@@ -97,8 +100,38 @@ class Gaps:
             return view._replace(dtype=dtype.name)
         return view._replace(as_number=True)
 
+    def compare_as_result(self, view: View) -> None:
+        """Take back an export that is part of the result, where a difference is an error."""
+        for number, exported, _ in self._scalars:
+            if exported.buffer is view.buffer:
+                self._steps[number].exports = None
+
+    def of_arrays(self, program: Program) -> list[str]:
+        """Say if a whole array may have left the library, and come back as a number in doubt."""
+        if self._dropped is not None:
+            live, first = set(program.steps), self._dropped
+            for number, step in self._doubtful:
+                if number > first and step in live:
+                    return [doubt(self._steps[first], "rounded numbers", step)]
+        return []
+
+    def _first_dropped(self, results: set[Buffer]) -> int | None:
+        """Return the first step whose arrays nothing reads, if the code may convert arrays."""
+        if not self._footprint.names & _HOST_METHODS:
+            return None
+        for number, step in enumerate(self._steps):
+            views = [view for view in step.outputs if view is not None]
+            if any(view.shape and is_narrow(view.dtype) for view in views) and not (
+                step.where.linearized
+                or step.where.phase == "backward"
+                or any(view.buffer.is_read or view.buffer in results for view in views)
+            ):
+                return number
+        return None
+
     def _link_operands(self) -> None:
-        first = next((n for n, view, _ in self._scalars if is_float(view.dtype)), len(self._steps))
+        left = [number for number, view, _ in self._scalars if is_float(view.dtype)]
+        first = min([*left[:1], len(self._steps) if self._dropped is None else self._dropped])
         for number, step in enumerate(self._steps):
             for position, x in enumerate(step.operands):
                 if not _is_float_number(x):
@@ -114,10 +147,14 @@ class Gaps:
         """Whether numbers were there before the call, in its source, or are a library's own."""
         if where.phase == "backward" or where.scope == "optimizer" or where.in_library():
             return True
-        codes = [code for code, _ in where.frames if is_users(code.co_filename)]
-        given = [*self._numbers, *(x for code in codes for x in _constants(code.co_consts))]
-        real = np.array([abs(x) for x in given if abs(x) < 1e300], np.float64)
-        return bool(np.isin(abs(values), real.astype(abs(values).dtype)).all())
+        sizes = np.asarray(abs(values))
+        key = id(where), sizes.dtype
+        if key not in self._given:
+            codes = [code for code, _ in where.frames if is_users(code.co_filename)]
+            numbers = [*self._numbers, *(x for code in codes for x in _constants(code.co_consts))]
+            given = np.array([abs(x) for x in numbers if abs(x) <= sys.float_info.max], np.float64)
+            self._given[key] = set(given.astype(sizes.dtype).astype(np.float64).tolist())
+        return self._given[key].issuperset(sizes[np.isfinite(sizes)].astype(np.float64).tolist())
 
     def _judge_arrival(self, arrival: Arrival) -> None:
         view = arrival.view
@@ -150,6 +187,14 @@ class Gaps:
             for x in arrays
             if type(x) is np.ndarray and not x.dtype.fields
         )
+
+
+def doubt(source: Step, what: str, user: Step) -> str:
+    """Say that a number may have been computed in Python."""
+    return (
+        f"{source.place()} gave Python {what}, from which an operand of {user.place()} may have "
+        "been computed; keep that arithmetic in the array library"
+    )
 
 
 def _number_of(entry: tuple[int, *tuple[Any, ...]]) -> int:

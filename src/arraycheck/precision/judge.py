@@ -8,11 +8,11 @@ import numpy as np
 
 from ..core.blocks import HostArray
 from ..core.trees import join
-from ..instrument.widening import REFERENCE, bits_of, is_float
+from ..instrument.widening import bits_of, is_float
 from ..tracing.results import NAME
 from . import errors
 from .errors import Discrepancy
-from .program import Program
+from .program import Program, is_narrow
 from .replay import GapError, Replay, in_float64
 
 Results = Callable[[str], HostArray]  # gives the values of a result by its path
@@ -53,13 +53,15 @@ def judge(program: Program, actual: Results, reference: Results, rtol: float | N
     found: dict[str, tuple[Verdict, Discrepancy]] = {}
     skipped = []
     for path, view in program.results.items():
-        name, dtype = join(NAME, path), program.ancestries[path].narrowest
-        if dtype is not None and bits_of(dtype) >= bits_of(REFERENCE):
-            skipped.append(f"'{name}' is computed in {dtype}, so there is no wider reference")
-            continue
-        is_narrow = is_float(view.dtype) and bits_of(view.dtype) < bits_of(REFERENCE)
-        dtype = dtype or (view.dtype if is_narrow else "float32")  # with no rounding, any will do
-        tolerance = errors.default_rtol(dtype) if rtol is None else rtol
+        name, ancestry = join(NAME, path), program.ancestries[path]
+        dtype = ancestry.narrowest or view.dtype
+        if not is_narrow(dtype):
+            if ancestry.narrowest and not ancestry.has_narrow_input:
+                skipped.append(f"'{name}' is computed in {dtype}, so there is no wider reference")
+                continue
+            dtype = "float32"  # nothing was rounded to a narrow type, so any tolerance will do
+        # A gradient has the errors of both passes, and is a sum of terms of either sign.
+        tolerance = rtol or errors.default_rtol(dtype) * (2 if program.is_gradient(view) else 1)
         try:
             discrepancy = errors.measure(actual(path), reference(path), dtype, tolerance)
         except GapError as gap:

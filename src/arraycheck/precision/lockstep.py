@@ -43,12 +43,13 @@ class Lockstep:
         self.has_ties = False
         self._kept: collections.OrderedDict[int, Values] = collections.OrderedDict()
         self._room = max(_MIN_KEPT_BYTES, sum(map(_bytes_of, program.steps)) // _MAX_RUNS)
-        self.narrow, self.wide = self._run(len(program.steps))
+        # A run with an explanation most often finds nothing more, so it keeps no values.
+        self.narrow, self.wide = self._run(len(program.steps), 0 if explained else self._room)
 
     def values(self, number: int) -> Values:
         """Return the values of a step."""
         if number not in self._kept:
-            self._run(number + 1)
+            self._run(number + 1, self._room)
         return self._kept[number]
 
     def close(self) -> None:
@@ -56,13 +57,13 @@ class Lockstep:
         self._kept.clear()
         del self.narrow, self.wide
 
-    def _run(self, end: int) -> tuple[Replay, Replay]:
+    def _run(self, end: int, room: int) -> tuple[Replay, Replay]:
         program, kept, used = self.program, self._kept, 0
         narrow, wide = Replay(program, as_recorded), Replay(program, in_float64)
         kept.clear()
         for number, step in enumerate(program.steps[:end]):
             used += _bytes_of(step)
-            while used > self._room and kept:
+            while used > room and kept:
                 used -= _bytes_of(program.steps[kept.popitem(last=False)[0]])
             try:
                 kept[number] = self._advance(step, narrow, wide)

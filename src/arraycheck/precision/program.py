@@ -6,15 +6,15 @@ inputs and of its random numbers, and no others.
 """
 
 import bisect
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ..core.dtypes import DTYPES, Limits, limits
 from ..core.locations import place_of
-from ..instrument.widening import REFERENCE, Contents, Recipe, Widener, bits_of, is_float
+from ..instrument.widening import REFERENCE, Contents, Recipe, Widener, bits_of, is_float, replaying
 from ..tracing.frames import OpContext
 from ..tracing.hooks import MemoryLayout, OpKind
 from ..tracing.memory import address_of, index_at
@@ -92,7 +92,7 @@ class Step:
     def narrows(self) -> bool:
         """Whether it converts numbers to a type that may not hold them."""
         dtype = self.recipe.dtypes[0] if self.recipe.dtypes else None
-        if dtype is None or not is_float(dtype) or bits_of(dtype) >= bits_of(REFERENCE):
+        if dtype is None or not is_narrow(dtype):
             return False
         if self.op in _RANGES:
             return True
@@ -120,6 +120,7 @@ class Ancestry(NamedTuple):
     narrowest: str | None = None  # of the floats that they round to
     mixes_elements: bool = False
     differentiates: bool = False
+    has_narrow_input: bool = False
 
     def joined(self, other: "Ancestry") -> "Ancestry":
         """Return the ancestry of what is computed from both."""
@@ -129,6 +130,7 @@ class Ancestry(NamedTuple):
             min(filter(None, (self.narrowest, other.narrowest)), key=bits_of, default=None),
             self.mixes_elements or other.mixes_elements,
             self.differentiates or other.differentiates,
+            self.has_narrow_input or other.has_narrow_input,
         )
 
 
@@ -152,15 +154,11 @@ class Program:
         self.last_uses.reverse()
         read = dict.fromkeys(view.buffer for step in self.steps for view in step.views())
         self.inputs = [buffer for buffer in read if buffer.initial is not None]
-        self._wideners = {x.widener for x in (*self.steps, *live)}
+        self._wideners = {x.widener for x in self.steps} | {buffer.widener for buffer in live}
 
-    @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
+    def replaying(self) -> AbstractContextManager[None]:
         """Set each of its libraries up to run it."""
-        with contextlib.ExitStack() as stack:
-            for widener in self._wideners:
-                stack.enter_context(widener.replaying())
-            yield
+        return replaying(self._wideners)
 
     def fingerprint(self) -> list[str]:
         """Return what changes if one of the inputs is written to."""
@@ -195,6 +193,21 @@ class Program:
         count = bisect.bisect_left(writers, (before, 0))
         return writers[count - 1][0] if count else None
 
+    def is_gradient(self, view: View) -> bool:
+        """Whether an array comes from a backward pass, with nothing but copies and casts since."""
+        number = len(self.steps)
+        while (writer := self.last_writer(view, number)) is not None:
+            number, step = writer, self.steps[writer]
+            if step.where.phase == "backward":
+                return True
+            if step.contents is not None:
+                written = (step.outputs[slot] for slot in step.contents.gradients)
+                return any(x is not None and x.buffer is view.buffer for x in written)
+            if step.kind is OpKind.COMPUTES or not step.views():
+                break
+            view = step.views()[0]
+        return False
+
     def source(
         self, view: View, index: ElementIndex, before: int
     ) -> tuple[int, int, ElementIndex] | None:
@@ -223,11 +236,20 @@ _HALVES = {0: 2, 1: 1, 2: 4}
 def _own_ancestry(step: Step) -> Ancestry:
     narrowest = min(step.float_dtypes(), key=bits_of, default=None)
     is_backward = step.where.phase == "backward"
+    mixes = not step.elementwise and step.kind is OpKind.COMPUTES
     if step.contents is not None:
-        contents = step.contents
-        return Ancestry(narrowest, contents.mixes_elements, is_backward or contents.differentiates)
-    keeps_apart = step.elementwise or step.kind is not OpKind.COMPUTES
-    return Ancestry(narrowest, not keeps_apart or step.drawn is not None, is_backward)
+        mixes, is_backward = (
+            step.contents.mixes_elements,
+            is_backward or step.contents.differentiates,
+        )
+    has_narrow_input = any(is_narrow(view.dtype) for view in step.views())
+    return Ancestry(narrowest, mixes or step.drawn is not None, is_backward, has_narrow_input)
+
+
+@functools.cache
+def is_narrow(dtype: str | None) -> bool:
+    """Whether a dtype is a float with fewer digits than the reference."""
+    return dtype is not None and is_float(dtype) and bits_of(dtype) < bits_of(REFERENCE)
 
 
 def limits_of(dtype: str) -> Limits:

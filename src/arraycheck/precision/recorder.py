@@ -50,6 +50,11 @@ class Recorder(Listener):
                 for x in existing or ():
                     self._known.put(x, True)
 
+    def close(self) -> None:
+        """Let go of the record. A stand-in that the program has kept still refers to this."""
+        self.steps, self.arrivals, self.unread = [], [], {}
+        self.buffers.clear()
+
     def note_known(self, x: Any) -> None:
         """Take an array for an input, whose values are exact."""
         if (widener := self.widener_for(x)) is not None:

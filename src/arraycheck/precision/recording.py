@@ -1,5 +1,6 @@
 """Calling the user's function once, and making a `Program` of what it did."""
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -12,10 +13,10 @@ from ..core.errors import type_name
 from ..core.trees import join
 from ..core.undo import Undo, undoing
 from ..instrument.numpy.namespace import Proxies
-from ..instrument.widening import is_float, widener_for
+from ..instrument.widening import is_float, replaying, widener_for
 from ..tracing import results, session
 from ..tracing.footprint import Footprint
-from ..tracing.hooks import CannotReplayError
+from ..tracing.hooks import CannotReplayError, describe_fault
 from .gaps import Gaps
 from .program import Program, Step, View
 from .recorder import Recorder
@@ -39,14 +40,22 @@ class Recording(NamedTuple):
 
 def record(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
     """Call a function, and record it."""
-    recorder = Recorder()
+    with contextlib.closing(Recorder()) as recorder:
+        return _record(recorder, fn, args, kwargs)
+
+
+def _record(
+    recorder: Recorder, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Recording:
     call_state = session.call_state_of(fn, args, kwargs, recorder, captured=True)
     try:
         footprint = Footprint.of_call(fn, call_state.arguments())
     except CannotReplayError:  # it reaches too many objects, so more of its arrays will be unknown
         footprint = Footprint(of_threads=False)
-    for leaf in (*call_state.leaves, *(found for _, found in footprint.arrays)):
+    for leaf in call_state.leaves:
         recorder.note_known(leaf.value)
+    for _, found in footprint.arrays:
+        recorder.note_known(found.value)
     returned: dict[str, Any] = {}
 
     def keep(result: object) -> None:
@@ -61,7 +70,7 @@ def record(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
         proxies = Proxies(recorder, recorder.note_known)
         proxies.install([*call_state.holders, *footprint.holders], undo)
         with session.unwrapping_failures():
-            return session.run(call_state, recorder, keep)
+            return session.with_checks_off(lambda: session.run(call_state, recorder, keep))
 
     result = undoing(call)
     _require_values(result)
@@ -69,7 +78,10 @@ def record(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
         return Recording(Program([], {}), {}, recorder.faults[:1], {})
     numbers = [x for holder in footprint.holders for x in holder.items.values()]
     numbers += [leaf.value for leaf in call_state.leaves]
-    return _finish(recorder, Gaps(recorder, footprint, numbers), returned)
+    try:
+        return _finish(recorder, Gaps(recorder, footprint, numbers), returned)
+    except Exception as error:
+        return Recording(Program([], {}), {}, [describe_fault(error)], {})
 
 
 def _require_values(result: object) -> None:
@@ -100,14 +112,16 @@ def _finish(recorder: Recorder, gaps: Gaps, returned: dict[str, Any]) -> Recordi
             elif math.prod(x.shape):
                 skipped[path] = unknown
         elif not isinstance(x, (int, float, complex, np.generic)):
-            skipped[path] = f"is a {type_name(type(x))}, whose operations are not traced"
-    with Program(recorder.steps, views).replaying():
+            skipped[path] = f"is of type {type_name(type(x))}, whose operations are not traced"
+    with replaying({step.widener for step in recorder.steps}):
         gaps.close({view.buffer for view in views.values()})
     for path, x in returned.items():
         # An integer that Python holds is covered by the check of what went to Python.
         if isinstance(x, (float, complex, np.generic)) and path not in views:
             if (view := gaps.link(x, len(recorder.steps))) is not None:
                 views[path] = view._replace(as_number=False)
+                if not is_float(view.dtype):
+                    gaps.compare_as_result(view)
             elif is_float(np.asarray(x).dtype.name):
                 skipped[path] = unknown
     for path, view in list(views.items()):
@@ -117,5 +131,6 @@ def _finish(recorder: Recorder, gaps: Gaps, returned: dict[str, Any]) -> Recordi
             del views[path]
     program = Program(recorder.steps, views)
     sentences = [f"'{join(results.NAME, path)}' {why}" for path, why in skipped.items()]
+    sentences += gaps.of_arrays(program)
     leaves = {path: returned[path] for path in views}
     return Recording(program, leaves, sentences, gaps.doubts(program))

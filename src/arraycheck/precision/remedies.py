@@ -28,6 +28,8 @@ _FUNCTIONS = {
 
 def for_cancellation(evidence: Evidence, wider: str) -> str:
     """Return the remedy for a difference of nearly equal numbers."""
+    if evidence.phase == "backward":  # the user did not write this subtraction
+        return f"compute this line in {wider}"
     elements = evidence.hop.elements
     makers = [evidence.makers(position) for position in elements]
     nearest = [names[0] for names in makers if names]
@@ -82,7 +84,7 @@ def for_range(evidence: Evidence, *, overflows: bool) -> str:
     name, hop = evidence.name, evidence.hop
     later = {common_name(h.step.op) for h in evidence.hops[evidence.position + 1 :]}
     wider = "float32" if hop.dtype == "float16" else "float64"  # bfloat16 has float32's range
-    if hop.step.where.phase == "backward" and not overflows:
+    if evidence.phase == "backward" and not overflows:
         return f"scale the loss up and the gradients back down, or compute it in {wider}"
     if name in ("softmax", "sigmoid") and "log" in later:
         return f"write log_{name}(x) for log({name}(x))"

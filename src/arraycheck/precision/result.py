@@ -96,6 +96,8 @@ class Accuracy:
         if math.isnan(self.error):
             return "unknown: nothing was compared with float64"
         status = "ok" if self.ok else "inaccurate" if self.error > self.rtol else "incomplete"
+        if not self.error:
+            return _wrapped(f"{status}: {self._subject} is the same as in float64")
         return _wrapped(
             f"{status}: {self._subject} has {self.digits:.1f} correct digits in {self._dtype} "
             f"(relative error {self.error:.2g}, rtol {self.rtol:.2g})"

@@ -14,7 +14,7 @@ from ..core.locations import is_users, place_of
 from ..instrument.widening import REFERENCE, bits_of
 from ..tracing.frames import OpContext
 from .judge import judge
-from .program import Program, Step
+from .program import Program, Step, is_narrow
 from .replay import Replay, in_float64
 
 _QUIET_SECONDS = 1.0  # a shorter search shows no progress
@@ -46,7 +46,7 @@ class WiderSearch:
         self._units = {
             step: unit_of(step.where)
             for step in program.steps
-            if any(bits_of(dtype) < bits_of(REFERENCE) for dtype in step.float_dtypes())
+            if any(map(is_narrow, step.float_dtypes()))
         }
         ordered = [*suspects, *reversed(program.steps)]
         self._candidates = list(dict.fromkeys(filter(None, map(self._units.get, ordered))))

@@ -113,7 +113,7 @@ def run(call_state: CallState, listener: Listener, on_result: Callable[[Any], No
         return x if hooks is None else hooks.from_stand_in(x, listener)
 
     def unwrap_all() -> None:
-        if stand_ins:
+        if stand_ins or listener.records_program:  # which makes more, from nothing
             # The first pass covers the containers from before the call, even those that it has
             # dropped since. The second searches anew, for where the call has stored stand-ins.
             # Each has its own table, or the second would undo the tuples that the first rebuilt.

@@ -68,7 +68,7 @@ class JaxWidener(Widener):
             yield
 
     def element(self, x: Any, index: tuple[int, ...]) -> Any:
-        return HOOKS.to_host(x)[(*index, ...)]
+        return super().element(HOOKS.to_host(x), index)
 
     def existing_arrays(self) -> list[Any]:
         return list(jax.live_arrays())
@@ -131,24 +131,25 @@ def _call(program: equations.AnyJaxpr, target: str | None, *operands: Any) -> li
 
 
 def _read(jaxpr: Jaxpr) -> Contents:
-    found = []
+    found, gradients = [], set()
     for eqn in jaxpr.eqns:
         op = eqn.primitive.name
         dtypes = frozenset(v.aval.dtype.name for v in eqn.outvars if equations.is_inexact(v.aval))
         mixes = op not in _KEEP_ELEMENTS_APART and op not in equations.CALLS
         is_backward = private.is_transposed(str(eqn.source_info.name_stack))
-        found += [Contents(dtypes, mixes, is_backward, False)]
+        if is_backward:
+            gradients.update(map(id, eqn.outvars))
+        found.append(Contents(dtypes, mixes, is_backward))
         found += map(_read, jaxprs_in_params(eqn.params))
-    return _merged(found)
+    slots = frozenset(slot for slot, var in enumerate(jaxpr.outvars) if id(var) in gradients)
+    return _merged(found)._replace(gradients=slots)
 
 
 def _merged(parts: list[Contents]) -> Contents:
+    if len(parts) == 1:
+        return parts[0]
     return Contents(
         frozenset().union(*(part.dtypes for part in parts)),
         any(part.mixes_elements for part in parts),
         any(part.differentiates for part in parts),
-        can_expand=False,
     )
-
-
-WIDENER = JaxWidener()

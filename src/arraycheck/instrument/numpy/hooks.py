@@ -219,6 +219,17 @@ def _scalar_with_listeners(x: Any, listeners: tuple[Listener, ...]) -> Any:
     return twin
 
 
+def _to_python(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a scalar's conversion to a Python number, for a listener that records the program."""
+
+    def hooked(self: Any, *args: Any) -> Any:
+        if any(listener.records_program for listener in self._listeners):
+            HOOKS.run("item", lambda x: None, (self,), {}, elementwise=True)
+        return method(self, *args)
+
+    return hooked
+
+
 def _scalar_type(base: type[np.generic]) -> Any:
     """Make the class that stands in for the scalars of type `base`."""
 
@@ -244,6 +255,7 @@ def _scalar_type(base: type[np.generic]) -> Any:
     methods = {f"__{name}__": arithmetic(name, op) for name, op in _OPERATORS.items()}
     methods |= {f"__r{n}__": arithmetic(n, op, swapped=True) for n, op in _OPERATORS.items()}
     methods |= {"__neg__": arithmetic("neg", "negative"), "__abs__": arithmetic("abs", "absolute")}
+    methods |= {name: _to_python(getattr(base, name)) for name in ("__float__", "item")}
     cls = type(base.__name__, (base,), {**methods, "_listeners": (), "__module__": __name__})
     add_hooks(cls, HOOKS)
     shortcuts.add_to(cls, HOOKS)

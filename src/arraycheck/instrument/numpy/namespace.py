@@ -5,14 +5,15 @@ A stand-in only sees operations that have one among their operands. That leaves 
 a NaN in such an array afterwards. A rounding error cannot be seen in an array, so `accuracy` has to
 know how each one was computed.
 
-So for the length of the call, the names by which the user's code refers to these modules, functions
-and random generators are bound to proxies, which give stand-ins. The libraries themselves are not
-touched. A proxy gives any code but the user's the real function, since a compiler such as Numba
-looks functions up by identity.
+So for the length of the call, the user's code gets *proxies* of these functions and of random
+generators, which give stand-ins. Each module has its class swapped for one that hands proxies out,
+but only to the user's code on the calling thread. Its identity and its contents stay as they are,
+and any other code gets the real function: a compiler such as Numba knows functions by identity.
 """
 
 import functools
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -40,7 +41,10 @@ _PURE_PACKAGES = tuple(
     for name in "fft integrate linalg ndimage signal spatial.distance special".split()
 )
 _RANDOM = "numpy.random"
-_MODULES = frozenset({"numpy", "cupy", "scipy", "scipy.spatial", _RANDOM, *_PURE_PACKAGES})
+_MODULES = ("numpy", "cupy", _RANDOM, *_PURE_PACKAGES)
+
+_active: list["Proxies"] = []  # those of the calls that are running, on any thread
+_lock = threading.RLock()
 
 
 class Proxies:
@@ -48,40 +52,50 @@ class Proxies:
 
     def __init__(self, listener: Listener, on_random: Callable[[Any], None]) -> None:
         self._listener, self._on_random = listener, on_random
-        self._is_active = True
+        self.thread = threading.get_ident()
         self._tokens: dict[StandInHooks, Any] = {}
+        self._generators: dict[int, _Generator] = {}
 
     def install(self, holders: Iterable[Holder], undo: Undo) -> None:
-        """Bind proxies in the holders, until `undo` is run."""
-        undo.add(setattr, self, "_is_active", False)
+        """Hand out proxies, and bind them in the holders, until `undo` is run."""
+        undo.add(self._remove)
+        with _lock:
+            _active.append(self)
+            _swap_classes(types.ModuleType, _Module)
         for holder in holders:
-            is_module = isinstance(holder.target, contents.Globals)
+            # Numba reads a function's globals itself. Outside them, a function is more likely to
+            # be compared or stored than called.
+            takes_functions = type(holder.target) is contents.Globals and "numba" not in sys.modules
             for key, x in holder.items.items():
-                # Elsewhere, a function is more likely to be compared or stored than called.
-                if is_module or type(x) in (np.random.Generator, types.ModuleType):
-                    proxy = self._proxy(x, is_named=True)
+                if takes_functions or type(x) is np.random.Generator:
+                    proxy = self._proxy(x)
                     if proxy is not x and contents.get(holder.target, key) is x:
                         undo.add(_restore, holder.target, key, proxy, x)
                         contents.put(holder.target, key, proxy)
 
-    def look_up(self, module: types.ModuleType, name: str) -> Any:
-        """Return what the user's code gets for an attribute of a module."""
-        x = getattr(module, name)
-        if not self._is_active:
-            return x
-        if module.__name__ == _RANDOM and callable(x) and not isinstance(x, type):
-            return functools.wraps(x)(functools.partial(self.draw, x))
-        return self._proxy(x, is_named=False)
+    def _remove(self) -> None:
+        with _lock:
+            if self in _active:
+                _active.remove(self)
+            if not _active:
+                _swap_classes(_Module, types.ModuleType)
 
-    def _proxy(self, x: Any, *, is_named: bool) -> Any:
-        if type(x) is types.ModuleType:
-            return _Module(x, self) if x.__name__ in _MODULES else x
+    @property
+    def _is_active(self) -> bool:
+        return self.thread == threading.get_ident() and self in _active
+
+    def look_up(self, module: str, x: Any) -> Any:
+        """Return what the user's code gets for an attribute of a module."""
+        if module == _RANDOM and callable(x) and not isinstance(x, type):
+            return functools.wraps(x)(functools.partial(self.draw, x))
+        return self._proxy(x)
+
+    def _proxy(self, x: Any) -> Any:
         if type(x) is np.random.Generator:
-            return _Generator(x, self)
+            return self._generators.setdefault(id(x), _Generator(x, self))
+        if x is np.random.default_rng:
+            return self.look_up(_RANDOM, x)
         if not isinstance(x, (types.FunctionType, types.BuiltinFunctionType, type(np.stack))):
-            return x
-        # Numba reads a function's globals, and would not know a proxy for the function.
-        if is_named and "numba" in sys.modules:
             return x
         if str(x.__module__).startswith(_PURE_PACKAGES):
             return self._followed(x, "numpy")
@@ -143,23 +157,24 @@ def _restore(target: Any, key: Any, proxy: object, original: object) -> None:
         contents.put(target, key, original)
 
 
+def _swap_classes(old: type[types.ModuleType], new: type[types.ModuleType]) -> None:
+    for module in map(sys.modules.get, _MODULES):
+        if type(module) is old:
+            module.__class__ = new
+
+
 class _Module(types.ModuleType):
-    """Stands in for a module."""
+    """The class of the modules while a call is running."""
 
-    def __init__(self, module: types.ModuleType, proxies: Proxies) -> None:
-        super().__init__(module.__name__, module.__doc__)
-        vars(self).update(_module=module, _proxies=proxies)
+    __slots__ = ()
 
-    def __getattr__(self, name: str) -> Any:
-        if is_project_file(sys._getframe(1).f_code.co_filename):
-            return self._proxies.look_up(self._module, name)
-        return getattr(self._module, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._module, name, value)
-
-    def __dir__(self) -> list[str]:
-        return dir(self._module)
+    def __getattribute__(self, name: str) -> Any:
+        x = super().__getattribute__(name)
+        if name[0] != "_" and is_project_file(sys._getframe(1).f_code.co_filename):
+            for proxies in _active[::-1]:
+                if proxies.thread == threading.get_ident():
+                    return proxies.look_up(self.__name__, x)
+        return x
 
 
 class _Generator(np.random.Generator):

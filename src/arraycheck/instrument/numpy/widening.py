@@ -32,6 +32,8 @@ class NumPyWidener(Widener):
         return x.astype(dtype, copy=copy)
 
     def run(self, recipe: Recipe, operands: Sequence[Any], target: str | None) -> list[Any]:
+        if recipe.op == "item":
+            return [self.library.asarray(operands[0])]
         assert recipe.invocation is not None
         function, args, kwargs = recipe.invocation(operands)
         if target is not None:
@@ -57,10 +59,11 @@ class NumPyWidener(Widener):
         return []  # there is no telling, beyond those that the function can reach
 
     def exported(self, call: OpCall) -> Any:
-        if call.op not in _PREDICATES:
+        if call.op != "item" and call.op not in _PREDICATES:
             return None
         with self.replaying():
-            return self.run(Recipe(call.op, call.invocation, (), ()), call.operands, None)[0]
+            recipe = Recipe(call.op, call.invocation, (), ())
+            return self.run(recipe, call.operands, None)[0].copy()
 
     def extent(self, owner: Any) -> tuple[int, int] | None:
         # An array with its axes in any order has no gaps if the strides, sorted, are C's.

@@ -38,7 +38,7 @@ def _backward(*args: Any) -> list[Any]:
         )
         gradients = list(torch.autograd.grad(total, inputs, materialize_grads=True))
     if not args[17]:
-        gradients[3:5] = [total.new_zeros(len(inputs[1])) for _ in range(2)]
+        gradients[3:5] = [inputs[1].new_zeros(len(inputs[1])) for _ in range(2)]
     return gradients
 
 
