@@ -356,7 +356,7 @@ def test_another_thread_computes_as_before():
         thread.join()
         return x / np.float32(3)
 
-    start, thread = threading.Event(), threading.Thread(target=other)
+    start, thread = threading.Event(), threading.Thread(target=other, daemon=True)
     thread.start()
     assert ac.accuracy(function)(FAR).ok
     assert type(made[0]) is np.ndarray

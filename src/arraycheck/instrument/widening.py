@@ -189,4 +189,7 @@ def widener_of(hooks: Hooks) -> Widener | None:
 def _of_library(name: str) -> Widener | None:
     if not libraries.provides(name, "widener") or libraries.too_old(name):
         return None
-    return cast(Widener, libraries.load(name, "widener").WIDENER)
+    try:
+        return cast(Widener, libraries.load(name, "widener").WIDENER)
+    except (AttributeError, ImportError, TypeError):  # its hooks fail too, and say why
+        return None

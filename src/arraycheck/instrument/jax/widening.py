@@ -131,7 +131,8 @@ def _call(program: equations.AnyJaxpr, target: str | None, *operands: Any) -> li
 
 
 def _read(jaxpr: Jaxpr) -> Contents:
-    found, gradients = [], set()
+    found: list[Contents] = []
+    gradients: set[int] = set()
     for eqn in jaxpr.eqns:
         op = eqn.primitive.name
         dtypes = frozenset(v.aval.dtype.name for v in eqn.outvars if equations.is_inexact(v.aval))
@@ -153,3 +154,6 @@ def _merged(parts: list[Contents]) -> Contents:
         any(part.mixes_elements for part in parts),
         any(part.differentiates for part in parts),
     )
+
+
+WIDENER = JaxWidener()
