@@ -10,10 +10,10 @@ import numpy as np
 CASES = {}
 
 
-def case(kind, dtype="float32", remedy="", only=("numpy", "torch", "jax")):
+def case(kind, dtype="float32", remedy="", only=("numpy", "torch", "jax"), table=CASES):
     def register(cls):
         cls.kind, cls.dtype, cls.remedy, cls.libraries = kind, dtype, remedy, only
-        CASES[cls.__name__] = cls
+        table[cls.__name__] = cls
         return cls
 
     return register
