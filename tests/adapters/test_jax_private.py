@@ -156,6 +156,15 @@ def test_an_equation_can_be_bound_again(jax, private, equations):
     assert y.tolist() == [2] * 4
 
 
+def test_the_functions_of_jax_random_are_known_by_their_file(jax, equations, private):
+    def is_random(function, *args):
+        program = jax.make_jaxpr(function)(*args).eqns[-1].params["jaxpr"]
+        return private.is_in_random_module(equations.open_jaxpr(program)[0])
+
+    assert is_random(jax.random.normal, jax.random.key(0))
+    assert not is_random(jax.numpy.var, X)
+
+
 def test_the_layout_of_a_scan(jax, private, equations):
     def f(x):
         return jax.lax.scan(lambda c, v: ((c[1] + x, c[0] * v), None), (x, x), x)

@@ -10,16 +10,22 @@ import pytest
 
 import arraycheck as ac
 
-from support.formulas import CASES
+from support import formulas, programs
 from support.precision import array, assert_blames, namespace, on_host
+
+CASES = formulas.CASES | programs.CASES
+# JAX takes a second to compile each case, so by default it runs one of each kind.
+QUICK_ON_JAX = set({case.kind: case for case in CASES.values() if "jax" in case.libraries}.values())
+
+
+def parameter(name, case, library):
+    needs = "jax:thorough" if library == "jax" and case not in QUICK_ON_JAX else library
+    return pytest.param(case, library, id=f"{name}-{library}", marks=pytest.mark.needs(needs))
+
 
 EACH = pytest.mark.parametrize(
     ("case", "library"),
-    [
-        pytest.param(case, library, id=f"{name}-{library}", marks=pytest.mark.needs(library))
-        for name, case in CASES.items()
-        for library in case.libraries
-    ],
+    [parameter(name, case, library) for name, case in CASES.items() for library in case.libraries],
 )
 
 
@@ -36,7 +42,8 @@ def true_errors(result, case):
     """Return the largest error over the largest value, and the largest error of an element."""
     truth = truth_of(case)
     difference = abs(on_host(result) - truth)
-    return difference.max() / abs(truth).max(), (difference / abs(truth)).max()
+    is_zero = truth == 0
+    return difference.max() / abs(truth).max(), (difference[~is_zero] / abs(truth[~is_zero])).max()
 
 
 def prepared(function, case, library):
@@ -49,7 +56,7 @@ def prepared(function, case, library):
 @EACH
 def test_the_unstable_form_is_blamed_on_its_line(case, library):
     function, inputs = prepared(case.unstable, case, library)
-    found = ac.accuracy(function)(*inputs)
+    found = ac.accuracy(function, rtol=getattr(case, "rtol", None))(*inputs)
     assert_blames(found, case.kind)
     assert len(found.culprits) == 1, found
     assert case.remedy in found.culprits[0].remedy

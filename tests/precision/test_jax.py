@@ -27,7 +27,16 @@ def gain(x):
     return (jnp.exp(x) - 1) / x  # culprit
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def quick_and_thorough(quick, thorough):
+    """Mark the parameters, since those that take long to compile run only in `jax_thorough`."""
+    return [
+        pytest.param(value, marks=pytest.mark.needs(backend))
+        for backend, values in {"jax": quick, "jax:thorough": thorough}.items()
+        for value in values
+    ]
+
+
+@pytest.mark.parametrize("dtype", quick_and_thorough(["float32"], ["float16", "bfloat16"]))
 def test_a_healthy_model_is_ok_forward_and_backward(jax, jnp, dtype):
     rng = np.random.default_rng(0)
     shapes = {"embed": (20, 32), "layers": (3, 4, 32, 32), "key_bias": (32,), "out": (32, 20)}
@@ -87,7 +96,9 @@ def test_constants_from_python_and_numpy(jax, jnp):
     assert ac.accuracy(jax.jit(scaled))(jnp.ones(2)).ok
 
 
-@pytest.mark.parametrize("loop", ["scan", "reversed", "while", "while under vmap"])
+@pytest.mark.parametrize(
+    "loop", quick_and_thorough(["scan", "while"], ["reversed", "while under vmap"])
+)
 def test_a_sum_in_a_loop(jax, jnp, loop):
     def add(total, term):
         return total + term  # culprit

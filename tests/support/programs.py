@@ -12,8 +12,8 @@ from .formulas import each, mean, normal, solved, tiny, variance
 CASES = {}
 
 
-def case(library, kind, dtype="float32"):
-    return formulas.case(kind, dtype, only=(library,), table=CASES)
+def case(library, kind, dtype="float32", remedy=""):
+    return formulas.case(kind, dtype, remedy, only=(library,), table=CASES)
 
 
 def lax():
@@ -103,7 +103,7 @@ class ArchimedesPolygons:
         return 3 * 2**10 * side
 
 
-@case("numpy", "cancellation")
+@case("numpy", "cancellation", remedy="expm1(x) for exp(x) - 1")
 class PlanckAtLongWavelengths:
     inputs = (tiny(-6, -4), np.full(16, 3.0))
     truth = each(lambda mp, f, t: f**3 / mp.expm1(f / t))
@@ -166,7 +166,7 @@ class HistogramOfWeights:
         return counts
 
 
-@case("numpy", "underflow")
+@case("numpy", "underflow", remedy="logarithms")
 class PosteriorFromLikelihoods:
     inputs = (0.1 + abs(normal(2, 48)) / 50,)
 
@@ -270,7 +270,7 @@ class OrthogonalPart:
 # PyTorch
 
 
-@case("torch", "cancellation")
+@case("torch", "cancellation", remedy="sigmoid(-x)")
 class CrossEntropyOfAConfidentMistake:
     inputs = (np.linspace(12, 15, 8),)
 
@@ -286,7 +286,7 @@ class CrossEntropyOfAConfidentMistake:
         return torch.nn.functional.softplus(logits).mean()
 
 
-@case("torch", "underflow", "float16")
+@case("torch", "underflow", "float16", "log_softmax")
 class LogOfSoftmax:
     inputs = (np.array([0.0, 5, 12, 19, 20]),)
 
@@ -301,7 +301,7 @@ class LogOfSoftmax:
         return torch.log_softmax(logits, -1)
 
 
-@case("torch", "cancellation")
+@case("torch", "cancellation", remedy="donot_use_mm")
 class CdistOfNearPoints:
     inputs = (100 + normal(30, 3) / 10, 100 + normal(30, 3, seed=1) / 10)
 
@@ -398,6 +398,7 @@ class RootMeanSquareNorm:
 
 @case("torch", "accumulation", "bfloat16")
 class AccumulatedGradients:
+    rtol = 0.05  # it is 12% off, which the default for a gradient in bfloat16 lets pass
     inputs = (0.5 + abs(normal(500, 3)) / 10,)
 
     def truth(mp, rows):
@@ -648,7 +649,7 @@ class InterpolationByMonomials:
         return y
 
 
-@case("jax", "cancellation")
+@case("jax", "cancellation", remedy="expm1(n * log1p(x))")
 class PaymentOfALoan:
     inputs = (tiny(-6, -5),)
     truth = each(lambda mp, r: r / (1 - (1 + r) ** -12))

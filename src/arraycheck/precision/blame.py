@@ -21,6 +21,7 @@ from ..core.trees import join
 from ..instrument.widening import REFERENCE, is_float
 from ..tracing import origin as origins
 from ..tracing import values
+from ..tracing.hooks import OpKind
 from ..tracing.locate.explain import origin_at
 from ..tracing.origin import Operand, Origin
 from ..tracing.results import NAME
@@ -156,8 +157,7 @@ def _merging_cast(evidence: Evidence, verdict: Verdict, rtol: float | None) -> E
     for number in evidence.ancestors(_MAX_ANCESTORS):
         step = program.steps[number]
         view = step.outputs[0]
-        # A cast inside one of the library's functions, such as `mean`, is not the user's choice.
-        if not step.narrows() or view is None or step.where.derivative_of:
+        if not step.narrows() or view is None or _is_part_of_function(program, number):
             continue
         found = runs.values(number)
         own, exact = to_host(view, found.outputs[0]), to_host(view, found.wide_outputs[0])
@@ -176,6 +176,16 @@ def _merging_cast(evidence: Evidence, verdict: Verdict, rtol: float | None) -> E
         rest = hops[on_trail[number] + 1 if number in on_trail else evidence.position :]
         return Evidence(runs, [hop, *rest], 0, [0], evidence.total, evidence.total, evidence.hop)
     return None
+
+
+def _is_part_of_function(program: Program, number: int) -> bool:
+    """Whether a cast ends one of the library's functions, such as `mean`, or is a derivative's."""
+    step = program.steps[number]
+    writers = (program.last_writer(view, number) for view in step.views())
+    makers = [program.steps[writer] for writer in writers if writer is not None]
+    return step.where.phase == "backward" or any(
+        maker.kind is OpKind.COMPUTES and maker.site() == step.site() for maker in makers
+    )
 
 
 def _is_enough(runs: Lockstep, cast: Step, rtol: float | None) -> bool:

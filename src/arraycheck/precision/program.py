@@ -64,7 +64,7 @@ class Step:
     where: OpContext
     in_place: tuple[bool, ...] = ()  # for each output, if any is
     elementwise: bool = False
-    lanes: Any = ()  # as in `OpCall`
+    lanes: Any = ()  # for each output, the positions of its operands, unless that is all
     contents: Contents | None = None  # for a compiled program
     drawn: list[Any] | None = None  # its outputs, if they are random
     gap: str | None = None  # why it cannot be run again

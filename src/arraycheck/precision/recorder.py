@@ -199,6 +199,8 @@ def step_of(
     kind = OpKind.MOVES if call.kind in (OpKind.IMPORTS, OpKind.EXPORTS) else call.kind
     step = Step(widener, recipe, kind, operands, [], where)
     step.elementwise, step.lanes = call.elementwise, call.lanes
+    if call.unread:
+        step.lanes = [range(len(operands) - call.unread)] * len(outputs)
     step.contents = widener.contents(call)
     return step
 

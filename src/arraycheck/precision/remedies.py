@@ -90,7 +90,7 @@ def for_range(evidence: Evidence, *, overflows: bool) -> str:
         return f"write log_{name}(x) for log({name}(x))"
     if name == "exp" and "sum" in later:
         return "subtract the maximum before exp, or use logsumexp"
-    if name == "prod" or (name == "mul" and len(evidence.positions) > 2):
+    if name == "prod" or (name == "mul" and evidence.makers(hop.followed or 0)[:3] == ["mul"] * 3):
         return "add logarithms in place of multiplying"
     if name == "norm" or (name in ("pow", "mul", "dot") and later & {"sqrt", "rsqrt"}):
         return f"divide by the largest magnitude before squaring, or compute it in {wider}"
@@ -112,4 +112,6 @@ def for_solver(evidence: Evidence, wider: str) -> str:
 
 def for_function(evidence: Evidence, wider: str) -> str:
     """Return the remedy for any other function that is sensitive to its operand."""
+    if evidence.phase == "backward":
+        return f"compute this line in {wider}"
     return _FUNCTIONS.get(evidence.name, f"compute its operand, and {evidence.op} too, in {wider}")

@@ -15,6 +15,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ _Frame = tuple[CodeType, int]  # code, and the offset of its running instruction
 
 _TRANSFORM = re.compile(r"\b\w+\(|\)")
 _NOT_SCOPES = ("", "checkpoint", "rematted_computation")
+_RANDOM_FILES = str(Path(jax.__file__).parent / "_src" / "random")  # a module, or a package
 
 
 class TransparentTrace(jax.core.Trace):  # type: ignore[misc]
@@ -138,9 +140,7 @@ def defining_file(jaxpr: Jaxpr) -> str | None:
 
 def is_in_random_module(jaxpr: Jaxpr) -> bool:
     """Whether a jaxpr was traced from a function of `jax.random`."""
-    return (defining_file(jaxpr) or "").replace("\\", "/").rpartition("/jax/_src/")[2][
-        :6
-    ] == "random"
+    return (defining_file(jaxpr) or "").startswith(_RANDOM_FILES)
 
 
 def settings_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
