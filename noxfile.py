@@ -428,7 +428,7 @@ def browser(session):
 
 @_with_project(default=False)
 def pretrained(session):
-    """Compare distilgpt2 in float32 and in float16. Downloads 350 MB."""
+    """Compare distilgpt2 in float32 and in 16-bit types. Downloads 350 MB."""
     _test(session, "pretrained", "transformers")
 
 

@@ -156,10 +156,10 @@ def test_an_equation_can_be_bound_again(jax, private, equations):
     assert y.tolist() == [2] * 4
 
 
-def test_the_functions_of_jax_random_are_known_by_their_file(jax, equations, private):
+def test_the_functions_of_jax_random_are_known_by_their_file(jax, private):
     def is_random(function, *args):
         program = jax.make_jaxpr(function)(*args).eqns[-1].params["jaxpr"]
-        return private.is_in_random_module(equations.open_jaxpr(program)[0])
+        return private.is_in_random_module(getattr(program, "jaxpr", program))
 
     assert is_random(jax.random.normal, jax.random.key(0))
     assert not is_random(jax.numpy.var, X)

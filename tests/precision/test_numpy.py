@@ -142,6 +142,13 @@ def test_scalars_that_are_cast_by_their_type_are_followed():
     assert_blames(ac.accuracy(total)(np.full(1500, 0.1, np.float16)), "accumulation")
 
 
+def test_scalars_as_arguments():
+    def excess(a, b):
+        return (a + b) - a  # culprit
+
+    assert_blames(ac.accuracy(excess)(np.float32(1e6), np.float32(0.01)), "absorption")
+
+
 def test_bfloat16_scalars_are_followed_into_an_array():
     x = np.linspace(1, 2, 4).astype(ml_dtypes.bfloat16)
     assert ac.accuracy(lambda x: x / x.sum())(x).ok

@@ -210,6 +210,13 @@ def test_complex_numbers(torch):
     assert ac.accuracy(power)(torch.randn(16)).ok
 
 
+@pytest.mark.parametrize("shape", [(8, 8), (3, 9, 6)])
+def test_singular_vectors_may_have_either_sign(torch, shape):
+    for x in torch.randn(10, *shape):
+        found = ac.accuracy(torch.linalg.svd, rtol=1e-3)(x, full_matrices=False)
+        assert found.ok, found
+
+
 def test_constants_from_python_and_numpy(torch):
     table = np.float32([0.1, 0.2])
 

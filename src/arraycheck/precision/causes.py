@@ -30,7 +30,7 @@ _SOLVERS = frozenset(
 _SUBTRACT_INSIDE = frozenset(
     """diff ediff1d gradient cross ptp polyval var std var_mean cov corrcoef euclidean_dist
     cdist_forward native_layer_norm native_batch_norm native_group_norm sigmoid_backward
-    tanh_backward softmax_backward_data log_softmax_backward_data""".split()
+    tanh_backward one_minus_square softmax_backward_data log_softmax_backward_data""".split()
 )
 _ADD_SQUARES = frozenset({"norm", "var", "std", "hypot", "dot"})
 _STEPS = frozenset("floor ceil round rint trunc sign floor_divide".split())
@@ -120,6 +120,8 @@ def _solver(evidence: Evidence) -> Cause | None:
     condition = _condition_number(evidence)
     matrix = "its matrix is too near to a singular one"
     if condition is not None:
+        if condition * limits_of(dtype).epsilon < evidence.hop.error / 1000:
+            return None  # the matrix does not explain it
         matrix = f"its matrix has the condition number {condition:.2g}"
     reason = f"ill-conditioned: {name} loses digits since {matrix}, and {_digits_of(dtype)}"
     return Cause(reason, remedies.for_solver(evidence, _wider(dtype)))

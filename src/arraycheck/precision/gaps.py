@@ -28,6 +28,7 @@ from .recorder import Arrival, Recorder
 # Code that uses none of these cannot compute with an array's values outside its library.
 _HOST_PACKAGES = frozenset({"numpy", "scipy", "pandas"})
 _HOST_METHODS = frozenset({"numpy", "tolist"})
+_MAX_LITERALS = 1000  # in one array
 
 
 class Gaps:
@@ -162,10 +163,12 @@ class Gaps:
             return
         later = (self._steps[number] for number in range(arrival.step, len(self._steps)))
         user = next((s for s in later if any(v.buffer is view.buffer for v in s.views())), None)
-        if arrival.is_import and user is not None:
+        # A scalar among the arguments arrives as the array with no axes behind its stand-in.
+        if user is not None and (arrival.is_import or not view.shape):
             values = np.asarray(view.buffer.widener.hooks.to_host(arrival.values))
-            if values.size <= 1000 and self._is_given(values, user.where):
+            if values.size <= _MAX_LITERALS and self._is_given(values, user.where):
                 return
+        if user is not None and arrival.is_import:
             if not (view.shape and self._uses_host()):
                 self._doubtful.append((arrival.step, user))
                 return

@@ -20,6 +20,7 @@ from .replay import GapError, Replay, as_recorded, in_float64, to_host
 _MIN_KEPT_BYTES = 64 << 20
 _MAX_RUNS = 3  # more is kept if the trail would otherwise need more runs than this
 _MAX_TIES = 0.1  # the share of a derivative's decisions that may be near ties
+_GIVE_VECTORS = frozenset("svd eigh _linalg_svd _linalg_eigh linalg_svd linalg_eigh".split())
 
 
 class Values(NamedTuple):
@@ -40,7 +41,7 @@ class Lockstep:
 
     def __init__(self, program: Program, explained: Collection[object] = ()) -> None:
         self.program, self._explained = program, explained
-        self.has_ties = False
+        self.has_ties = False  # the reference has followed a choice of the program's
         self._kept: collections.OrderedDict[int, Values] = collections.OrderedDict()
         self._room = max(_MIN_KEPT_BYTES, sum(map(_bytes_of, program.steps)) // _MAX_RUNS)
         # A run with an explanation most often finds nothing more, so it keeps no values.
@@ -84,6 +85,8 @@ class Lockstep:
             wide_outputs = wide.compute(step, wide_operands)
         if step.op == "eq" and step.where.linearized:  # JAX's derivative of a maximum
             wide_outputs = [self._tie(step.outputs[0], outputs[0], wide_outputs[0])]
+        if step.op in _GIVE_VECTORS:
+            wide_outputs = self._follow_signs(step, outputs, wide_outputs)
         found = Values(
             _unchanging(step.operands, operands),
             _unchanging(step.operands, wide_operands),
@@ -108,6 +111,32 @@ class Lockstep:
                 if is_decision or step.widener.kinks.get(step.op) == position:
                     pair = operands[position], wide_operands[position]
                     wide_operands[position] = self._tie(view, *pair)
+
+    def _follow_signs(self, step: Step, outputs: list[Any], wide_outputs: list[Any]) -> list[Any]:
+        """Give each eigenvector or singular vector the sign that it has in the program.
+
+        Either sign is right, and which one comes out depends on the rounding.
+        """
+        views = {slot: view for slot, view in enumerate(step.outputs) if view is not None}
+        rank = max(len(view.shape) for view in views.values())
+        slots = [slot for slot, view in views.items() if len(view.shape) == rank >= 2]
+        if not slots or len(views) == 1:
+            return wide_outputs
+        own, exact = (to_host(views[slots[0]], x[slots[0]]) for x in (outputs, wide_outputs))
+        products = (exact.conj() * own).sum(-2)
+        signs = np.where(products == 0, 1, products / abs(products))
+        if (signs == 1).all():
+            return wide_outputs
+        self.has_ties, aligned = True, list(wide_outputs)
+        for slot in slots:
+            x = np.array(to_host(views[slot], wide_outputs[slot]))
+            if slot == slots[0]:
+                x *= signs[..., None, :]
+            else:  # the right singular vectors, as rows
+                count = min(x.shape[-2], signs.shape[-1])
+                x[..., :count, :] *= signs[..., :count, None].conj()
+            aligned[slot] = step.widener.hooks.from_host(x, wide_outputs[slot])
+        return aligned
 
     def _tie(self, view: View | None, x: Any, wide: Any) -> Any:
         """Return the program's values if they differ from the reference only as near ties do."""

@@ -54,7 +54,7 @@ class Proxies:
         self._listener, self._on_random = listener, on_random
         self.thread = threading.get_ident()
         self._tokens: dict[StandInHooks, Any] = {}
-        self._generators: dict[int, _Generator] = {}
+        self._made: dict[int, Any] = {}  # by the id of what each proxy is of, and keeps alive
 
     def install(self, holders: Iterable[Holder], undo: Undo) -> None:
         """Hand out proxies, and bind them in the holders, until `undo` is run."""
@@ -91,8 +91,14 @@ class Proxies:
         return self._proxy(x)
 
     def _proxy(self, x: Any) -> Any:
+        """Return the proxy of `x`, the same one each time, or `x` if it needs none."""
+        if id(x) not in self._made and (proxy := self._new_proxy(x)) is not x:
+            self._made[id(x)] = proxy
+        return self._made.get(id(x), x)
+
+    def _new_proxy(self, x: Any) -> Any:
         if type(x) is np.random.Generator:
-            return self._generators.setdefault(id(x), _Generator(x, self))
+            return _Generator(x, self)
         if x is np.random.default_rng:
             return self.look_up(_RANDOM, x)
         if not isinstance(x, (types.FunctionType, types.BuiltinFunctionType, type(np.stack))):
