@@ -130,11 +130,12 @@ def test_a_loop_that_is_too_long_to_take_apart(jax, jnp, monkeypatch):
 
 
 def test_a_loop_that_ends_elsewhere_in_float64(jax, jnp):
-    halved = jax.jit(lambda x: jax.lax.while_loop(lambda e: x + e > x, lambda e: e / 2, x))
-    found = ac.accuracy(halved)(jnp.float32(1))
-    assert found.error > 1
-    assert not found.culprits[0].exact
-    assert "goes another way in float64" in found.culprits[0].reason
+    def halved(x):
+        return jax.lax.while_loop(lambda e: x + e > x, lambda e: e / 2, x)  # culprit
+
+    found = ac.accuracy(jax.jit(halved))(jnp.float32(1))
+    assert_blames(found, "near tie")
+    assert found.error == 2.0**29 - 1
 
 
 @pytest.mark.parametrize("compiled", [False, True])

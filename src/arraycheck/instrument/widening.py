@@ -18,6 +18,7 @@ from ..tracing.hooks import Hooks, Invocation, MemoryLayout, OpCall
 from ..tracing.values import dtype_name
 
 REFERENCE = "float64"
+BRANCH = "branch"  # as `Widener.expand` reports the test of a loop or a conditional
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
 
 

@@ -14,6 +14,7 @@ from ..core.trees import join
 from ..instrument.widening import is_float
 from ..tracing import session
 from ..tracing.hooks import describe_fault
+from ..tracing.locate.explain import origin_at
 from ..tracing.origin import Origin
 from ..tracing.results import NAME
 from . import errors
@@ -168,18 +169,18 @@ def _diagnose(
 ) -> Accuracy:
     program = expanded(recording.program)
     runs = Lockstep(program)
-    if runs.has_ties:
+    if runs.has_ties and runs.branch is None:
         found = _summary(judge(program, recording.result, runs.wide.result, rtol), skipped)
         if found.error <= found.rtol:
             return found
     judgement = judge(program, runs.narrow.result, runs.wide.result, rtol)
+    if judgement.excess <= 1 and runs.branch is not None:
+        why = "near tie: this loop or branch goes another way in float64"
+        origin = origin_at(runs.branch.where, None, why, "another path")
+        return dataclasses.replace(found, culprits=(origin,))
     if judgement.excess <= 1 and program is not recording.program:
-        return _unexplained(
-            found,
-            "the operations of the compiled program are accurate when they run one by one, so "
-            "the compiler has rearranged them, or a loop or a branch in it goes another way in "
-            "float64",
-        )
+        why = "the operations are accurate one by one, so the compiler has rearranged them"
+        return _unexplained(found, why)
     if program is recording.program and not _is_reproduced(recording, runs, judgement, rtol):
         why = (
             "running the recorded operations again gives another result than the call did, so "

@@ -6,7 +6,7 @@ That takes a run, since values decide how often a loop turns and which branch is
 from collections.abc import Sequence
 from typing import Any
 
-from ..instrument.widening import Recipe
+from ..instrument.widening import BRANCH, Recipe
 from ..tracing.hooks import OpCall, OpKind
 from ..tracing.memory import ByOwner
 from .program import Buffer, Program, Step, View
@@ -66,6 +66,8 @@ def _expand(whole: Step, operands: list[Any], room: int) -> tuple[list[Step], li
                 view = View(Buffer(widener, widener.dtype(x)), widener.dtype(x), tuple(x.shape))
                 views.put(x, view)
             step.outputs.append(view)
+        if call.op == BRANCH:
+            step.exports = {0: outputs[0]}
         steps.append(step)
 
     outputs = widener.expand(whole.recipe, operands, whole.where, report)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.dtypes import DTYPES
-from ..instrument.widening import REFERENCE, is_float, widened
+from ..instrument.widening import BRANCH, REFERENCE, is_float, widened
 from . import errors
 from .program import Program, Step, View
 from .replay import GapError, Replay, as_recorded, in_float64, to_host
@@ -42,6 +42,7 @@ class Lockstep:
     def __init__(self, program: Program, explained: Collection[object] = ()) -> None:
         self.program, self._explained = program, explained
         self.has_ties = False  # the reference has followed a choice of the program's
+        self.branch: Step | None = None  # the first, in a compiled program, that the runs part at
         self._kept: collections.OrderedDict[int, Values] = collections.OrderedDict()
         self._room = max(_MIN_KEPT_BYTES, sum(map(_bytes_of, program.steps)) // _MAX_RUNS)
         # A run with an explanation most often finds nothing more, so it keeps no values.
@@ -85,6 +86,8 @@ class Lockstep:
             wide_outputs = wide.compute(step, wide_operands)
         if step.op == "eq" and step.where.linearized:  # JAX's derivative of a maximum
             wide_outputs = [self._tie(step.outputs[0], outputs[0], wide_outputs[0])]
+        if step.op == BRANCH and not self.branch and np.any(outputs[0] != wide_outputs[0]):
+            self.branch = step
         if step.op in _GIVE_VECTORS:
             wide_outputs = self._follow_signs(step, outputs, wide_outputs)
         found = Values(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..adapters import registry
-from ..adapters.measure import leaves_of, open_leaves
+from ..adapters.measure import leaves_of
 from ..core.blocks import HostArray
 from ..core.errors import type_name
 from ..core.trees import join
@@ -73,7 +73,10 @@ def _record(
             return session.with_checks_off(lambda: session.run(call_state, recorder, keep))
 
     result = undoing(call)
-    _require_values(result)
+    advice = "return the output, the gradients or the updated arrays"
+    if results.open_arrays(result, "accuracy", advice).tracer() is not None:
+        msg = "accuracy needs values, so it goes outside jit, grad and vmap: accuracy(jit(f))"
+        raise TypeError(msg)
     if recorder.faults:
         return Recording(Program([], {}), {}, recorder.faults[:1], {})
     numbers = [x for holder in footprint.holders for x in holder.items.values()]
@@ -82,23 +85,6 @@ def _record(
         return _finish(recorder, Gaps(recorder, footprint, numbers), returned)
     except Exception as error:
         return Recording(Program([], {}), {}, [describe_fault(error)], {})
-
-
-def _require_values(result: object) -> None:
-    """Refuse a result that has no numbers to compare."""
-    opened = None
-    if registry.adapter_for(result) is not None or registry.children_of(result):
-        opened = open_leaves(result, results.NAME, skip_unknown=True)
-    if opened is None or not opened.paths:
-        what = "None" if result is None else f"a {type_name(type(result))} with no array in it"
-        msg = (
-            f"accuracy compares a function's result, and this one returned {what}; return the "
-            "output, the gradients or the updated arrays"
-        )
-        raise TypeError(msg)
-    if opened.tracer() is not None:
-        msg = "accuracy needs values, so it goes outside jit, grad and vmap: accuracy(jit(f))"
-        raise TypeError(msg)
 
 
 def _finish(recorder: Recorder, gaps: Gaps, returned: dict[str, Any]) -> Recording:

@@ -14,18 +14,21 @@ def open_result(result: object, wrapper: str, depth: int) -> OpenedInput:
 
     `depth` is the ``stacklevel`` that the caller would give the warning.
     """
+    opened = open_arrays(result, wrapper, "return the loss or the updated arrays, or use watch")
+    if unknown := opened.unknown():
+        warnings.warn(skipped_warning(wrapper, unknown), RuntimeWarning, stacklevel=depth + 1)
+    return opened
+
+
+def open_arrays(result: object, wrapper: str, advice: str) -> OpenedInput:
+    """Open the arrays of a result, or refuse one that has none."""
     opened = None
     if registry.adapter_for(result) is not None or registry.children_of(result):
         opened = open_leaves(result, NAME, skip_unknown=True)
     if opened is None or not opened.paths:
         what = "None" if result is None else f"a {type(result).__name__} with no array in it"
-        msg = (
-            f"{wrapper} checks a function's result, and this one returned {what}; return the "
-            "loss or the updated arrays, or use watch"
-        )
+        msg = f"{wrapper} checks a function's result, and this one returned {what}; {advice}"
         raise TypeError(msg)
-    if unknown := opened.unknown():
-        warnings.warn(skipped_warning(wrapper, unknown), RuntimeWarning, stacklevel=depth + 1)
     return opened
 
 

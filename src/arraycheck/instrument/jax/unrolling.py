@@ -17,7 +17,7 @@ from jax.extend.core import Literal, Primitive
 from ...adapters.jax import private
 from ...tracing.frames import OpContext
 from ...tracing.hooks import Hooks
-from ..widening import Reporter, is_float
+from ..widening import BRANCH, Reporter, is_float
 from . import equations, wide_programs
 from .calls import repeatable_call
 from .equations import AnyJaxpr, EquationContext
@@ -39,6 +39,7 @@ def _stack(*rows: Any) -> list[Any]:
 # operation with thousands of operands.
 _UNSTACK = Rearrangement("unstack", _unstack)
 _STACK = Rearrangement("stack", _stack)
+_BRANCH = Rearrangement(BRANCH, lambda test: [np.array(test)])
 _UNLESS_DONE = Rearrangement(
     "select_n", lambda goes_on, new, old: wide_programs.unless_done(goes_on, [new], [old])
 )
@@ -129,8 +130,9 @@ class Unroller:
             return self._while(params, operands, context, where)
         if op == "cond":
             chosen = wide_programs.branch_for_platform(params)
-            branch = params["branches"][int(operands[0]) if chosen is None else chosen]
-            return self._evaluate(branch, operands[1:], context)
+            if chosen is None:
+                chosen = int(self._bind(_BRANCH, {}, operands[:1], where)[0])
+            return self._evaluate(params["branches"][chosen], operands[1:], context)
         return self._evaluate(*equations.callee(op, params, operands), context)
 
     def _bind(
@@ -170,7 +172,7 @@ class Unroller:
         while True:
             self._iteration = (*outer, count)
             (goes_on,) = self._evaluate(params["cond_jaxpr"], [*tested, *carry], context)
-            if not np.any(goes_on):
+            if not self._bind(_BRANCH, {}, [goes_on], at)[0].any():
                 self._iteration = outer
                 return carry
             new = self._evaluate(params["body_jaxpr"], [*consts, *carry], context)
