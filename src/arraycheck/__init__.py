@@ -23,6 +23,9 @@ _LATER = {
     "load": ".files.api",
     "Record": ".logs.format",
     "read_log": ".logs.reader",
+    "Alert": ".monitoring.alerts",
+    "Monitor": ".monitoring.api",
+    "monitor": ".monitoring.api",
     "Origin": ".tracing.origin",
     "guard": ".tracing.guard.api",
     "locate": ".tracing.locate.api",
@@ -33,6 +36,8 @@ if _typing.TYPE_CHECKING:
     from .files.api import dump, load
     from .logs.format import Record
     from .logs.reader import read_log
+    from .monitoring.alerts import Alert
+    from .monitoring.api import Monitor, monitor
     from .precision.api import accuracy
     from .precision.result import Accuracy
     from .scanning.fits import Fit, fits
@@ -64,8 +69,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Accuracy",
     "Adapter",
+    "Alert",
     "Comparison",
     "Fit",
+    "Monitor",
     "NonFiniteError",
     "Origin",
     "Record",
@@ -84,6 +91,7 @@ __all__ = [
     "has_nan",
     "load",
     "locate",
+    "monitor",
     "options",
     "probe",
     "read_log",

@@ -16,7 +16,6 @@ import pytest
 
 import arraycheck as ac
 from arraycheck.files import stored
-from arraycheck.files.formats import npz
 
 from support import cases, oracle
 from support.command import arraycheck, scanned
@@ -28,9 +27,8 @@ posix = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """Make a few hundred values take many blocks, and read even a small archive in place."""
+    """Make a few hundred values take many blocks."""
     monkeypatch.setattr(stored, "BLOCK_BYTES", 96)
-    monkeypatch.setattr(npz, "MAX_CHECKSUMMED_BYTES", 0)
 
 
 def assert_row(row, x):
@@ -149,7 +147,8 @@ def test_the_table_has_the_bad_tensors_first_and_lists_what_was_passed_over(chec
 
 def test_json_has_the_fields_of_stats_and_the_file(checkpoint):
     row = scanned(checkpoint / "m.safetensors.index.json")[1]["b.weight"]
-    fields = {name for name in dir(ac.Stats) if not name.startswith("_")} - {"leaves", "skipped"}
+    fields = {name for name in dir(ac.Stats) if not name.startswith("_")}
+    fields -= {"leaves", "skipped", "to_dict"}
     assert set(row) == {*fields, "file"}
     assert row["file"] == str(checkpoint / "m-00002-of-00002.safetensors")
 

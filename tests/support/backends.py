@@ -22,8 +22,11 @@ MODULES = {
     "cross": ["array_api_strict", "jax", "torch", "scipy.special", "array_api_extra"],
     "downstream": """sklearn numba pandas xarray diffrax numpyro optimistix peft diffusers
         torchmetrics IPython""".split(),
+    "trainers": ["transformers", "accelerate", "lightning", "tensorboard"],
     "jax:thorough": ["jax"],
     "zarr": ["zarr", "tensorstore"],
+    "exported": ["onnx", "gguf"],
+    "checkpoints": ["torch"],
     "browser": ["playwright.sync_api"],
     "pretrained": ["transformers", "torch"],
     "paddle": ["paddle"],

@@ -35,12 +35,15 @@ def _format_of(opened: OpenedPath) -> formats.Format:
         msg = "it is empty"
         raise ValueError(msg)
     raw.refuse_placeholders(opened.start)
+    named = formats.by_suffix(opened.path) or formats.RAW
+    if named is formats.DISTRIBUTED:  # it starts as a zip archive, but is many of them
+        msg = "it is one shard of a distributed checkpoint, which is read as a directory, and only "
+        raise ValueError(msg + "if that has its .metadata file")
     if formats.is_zip(opened.start):
         return formats.by_entries(opened.archive.namelist())
-    found = formats.by_signature(opened.start)
+    found = formats.by_content(opened.file)
     if found is not None:
         return found
-    named = formats.by_suffix(opened.path) or formats.RAW
     if named is not formats.RAW and not named.trusts_suffix:
         msg = f"it does not start as a {named.name} file does"
         raise ValueError(msg)
@@ -54,6 +57,8 @@ def cause_of(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     text = str(error).partition("\n")[0].partition(" [source locations=")[0]
-    if isinstance(error, (ValueError, TypeError)):
+    if isinstance(error, KeyError):
+        return f"it is damaged: it lacks {text}"
+    if isinstance(error, (ValueError, TypeError)) and not isinstance(error, UnicodeError):
         return text
     return f"it is damaged: {text or type(error).__name__}"

@@ -104,6 +104,8 @@ class Listener(abc.ABC):
     records_program = False
     # Set in a forked child, which keeps the hooks but never gets to the end of the call.
     is_orphaned = False
+    # The models that modules are named by, if there is no traced function to find them from.
+    models: Sequence[Any] = ()
 
     def failed(self, op: str, error: Exception) -> None:
         """Handle an exception that was raised while an operation was being reported.
@@ -344,6 +346,10 @@ class Hooks:
     def from_storable(self, values: HostArray, like: Any) -> Any:
         """Undo `to_storable`, to give an argument that can take the place of `like`."""
         return self.from_host(values, like)
+
+    def leaves_inputs_alone(self, fn: Any) -> bool:
+        """Whether `fn` is compiled, and can neither change its arguments nor use them up."""
+        return False
 
     def uncompiled(self, fn: Any) -> contextlib.AbstractContextManager[Any] | None:
         """Return a context manager in which `fn` runs as Python, or None if it is not compiled.
