@@ -111,6 +111,13 @@ def test_elements_that_are_small_by_chance_are_no_finding():
     assert ac.accuracy(lambda a, b: a @ b)(a.astype(np.float32), b.astype(np.float32)).ok
 
 
+def test_a_tight_rtol_does_not_make_an_error_of_chance():
+    a, b = np.random.default_rng(0).standard_normal((2, 200, 200), np.float32)
+    exact = a.astype(np.float64) @ b
+    expected = abs(a @ b - exact).max() / abs(exact).max()
+    assert ac.accuracy(np.matmul, rtol=1e-8)(a, b).error == pytest.approx(expected)
+
+
 def test_an_error_is_followed_through_views_and_writes():
     def scattered(x):
         grid = np.zeros((4, 8), np.float32, order="F")
@@ -221,6 +228,14 @@ def test_a_branch_that_goes_the_other_way(is_one):
 
     assert_skips(ac.accuracy(branching)(TINY), "a branch or an index may go the other way")
     assert ac.accuracy(branching)(FAR[:8]).ok
+
+
+def test_a_branch_on_a_python_number():
+    def branching(x, limit):
+        return x * 1.1 if float((1 + x).max()) > limit else x
+
+    assert_skips(ac.accuracy(branching)(TINY / 1000, 1), "may go the other way")
+    assert ac.accuracy(branching)(FAR / 3, 1).ok
 
 
 def test_a_mask_that_selects_other_elements():

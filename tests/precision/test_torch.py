@@ -182,6 +182,28 @@ def test_a_training_step_is_the_step_that_it_would_have_been(torch):
     assert (bool(found), state) == (True, expected)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_with_a_loss_scale_a_checkpoint_and_clipping(torch, fused):
+    from torch.utils.checkpoint import checkpoint
+
+    model, scaler = torch.nn.Linear(4, 4), torch.amp.GradScaler("cpu", init_scale=1024)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=fused)
+
+    def step(x):
+        with torch.autocast("cpu", torch.float16):
+            loss = checkpoint(model, x, use_reentrant=False).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        return model
+
+    found = ac.accuracy(step)(torch.randn(8, 4))
+    assert found.ok, found
+    assert 0 < found.error < 1e-3
+
+
 def test_dropout_as_a_gpu_runs_it(torch):
     def dropped(x):
         return torch.native_dropout(x.exp() - 1, 0.5, True)[0]  # culprit
@@ -232,6 +254,7 @@ def test_constants_from_python_and_numpy(torch):
         (lambda torch, x: torch.from_numpy(np.cos(x.numpy()) - 1) / x, "not traced"),
         (lambda torch, x: x / (x.sum().item() + 0.1), "gave Python a rounded number"),
         (lambda torch, x: x * 2 if (1 + x).sum() > 2 else x, "may go the other way"),
+        (lambda torch, x: x * 3 if (1 + x).sum().item() > 2 else x, "may go the other way"),
         (lambda torch, x: x * 2 if torch.equal(1 + x, 1 - x) else x, "may go the other way"),
         (lambda torch, x: torch.normal(x * 3, 1.0), "draws random numbers inside"),
         (lambda torch, x: (x / 3).to_mkldnn().to_dense(), "cannot run in float64"),

@@ -4,7 +4,7 @@ The user's function is called once, as it is. Its operations are recorded, and a
 on that record: so no side effect happens twice, and the random numbers are the call's own.
 
 - `recorder` turns the call into a `program`. `gaps` finds where values left the array library or
-  came into it unseen, since those parts cannot be compared.
+  came into it unseen, and `exports` checks whether Python may have acted on their errors.
 - `replay` runs a program again, each step in a type of our choice. With all in float64 that gives
   the reference. `errors` measures an array against it, and `judge` a whole result.
 - If the result is inaccurate, `expansion` takes compiled programs apart, and `lockstep` runs both

@@ -11,21 +11,19 @@ import numpy as np
 from ..adapters.compilers import refuse_compiling, tracing_caller
 from ..core import formatting
 from ..core.trees import join
-from ..instrument.widening import is_float
 from ..tracing import session
 from ..tracing.hooks import describe_fault
 from ..tracing.locate.explain import origin_at
 from ..tracing.origin import Origin
 from ..tracing.results import NAME
-from . import errors
 from .blame import find_culprits
 from .expansion import expanded
-from .gaps import doubt
+from .exports import ExportCheck
 from .judge import Judgement, judge
 from .lockstep import Lockstep
 from .program import is_narrow
 from .recording import Recording, record
-from .replay import GapError, Replay, in_float64, to_host
+from .replay import Replay, in_float64
 from .result import Accuracy
 from .wider import WiderSearch
 
@@ -116,33 +114,11 @@ def _assess(recording: Recording, rtol: float | None) -> Accuracy:
 def _compare(recording: Recording, rtol: float | None) -> tuple[Judgement, list[str]]:
     """Run the program in float64. Return its judgement, and what else could not be compared."""
     program, skipped = recording.program, list(recording.skipped)
-    differing: dict[object, str] = {}
-
-    def check_exports(number: int, outputs: list[Any] | GapError) -> None:
-        """Note a value that Python was given, if float64 would have had it do something else."""
-        step = program.steps[number]
-        for slot, value in (step.exports or {}).items():
-            view = step.outputs[slot]
-            assert view is not None
-            if is_float(view.dtype) and step not in recording.doubts:
-                continue
-            if isinstance(outputs, GapError):
-                text = f"what Python did with the output of {step.place()}: {outputs}"
-            elif not errors.difference(value, to_host(view, outputs[slot])).any():
-                continue
-            elif is_float(view.dtype):
-                text = doubt(step, "a rounded number", recording.doubts[step])
-            else:
-                text = (
-                    f"{step.place()} gives Python another value in float64, so a branch or an "
-                    "index may go the other way; the reference follows the way that the call took"
-                )
-            differing.setdefault(step.site(), text)
-
+    check_exports = ExportCheck(program, recording.uses)
     reference = Replay(program, in_float64)
     reference.run(check_exports)
     judgement = judge(program, recording.result, reference.result, rtol)
-    skipped += differing.values()
+    skipped += check_exports.skipped.values()
     if not any(ancestry.narrowest for ancestry in program.ancestries.values()):
         if not (skipped or any(is_narrow(view.dtype) for view in program.results.values())):
             skipped.append(

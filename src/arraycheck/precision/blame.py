@@ -34,7 +34,8 @@ from .replay import Replay, to_host
 from .trail import Hop
 
 _MAX_CULPRITS = 5
-_MIN_DIGITS = 1.0  # an expression that loses fewer is only one rounding among many
+# An expression that loses fewer digits, and a smaller share of all, is one rounding among many.
+_MIN_DIGITS, _MIN_SHARE = 1.0, 0.6
 _MAX_ANCESTORS = 50  # how many steps are searched for a cast
 _MIN_MERGED = 0.05  # of neighbours; a cast of random numbers merges far fewer
 
@@ -58,6 +59,7 @@ def find_culprits(runs: Lockstep, judgement: Judgement, rtol: float | None) -> l
     lines = set()
     for _ in range(_MAX_CULPRITS):
         verdict = judgement.verdicts[0]
+        del runs.narrow  # its results take memory, and have been judged
         hops = trail.follow(runs, verdict.path, verdict.position)
         if not hops:
             break
@@ -198,7 +200,8 @@ def _is_enough(runs: Lockstep, cast: Step, rtol: float | None) -> bool:
 
 def _describe(evidence: Evidence, verdict: Verdict) -> Origin:
     hop, step = evidence.hop, evidence.hop.step
-    is_clear = evidence.digits >= min(_MIN_DIGITS, 0.75 * evidence.total) and evidence.digits > 0.3
+    is_clear = evidence.digits >= min(_MIN_DIGITS, _MIN_SHARE * evidence.total)
+    is_clear &= evidence.digits > math.log10(2)  # as two roundings give
     if step.contents is not None:
         is_clear, cause = False, causes.of_whole_program(evidence)
     else:

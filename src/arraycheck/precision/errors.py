@@ -7,8 +7,8 @@ That measure overlooks wrong elements that are much smaller than the rest. They 
 held to their own size: in any product of matrices a few elements are near zero by chance, and have
 no correct digit. Chance has a signature, though. It gives a relative error of `e` or more to a
 share of the elements that is proportional to ``1 / e``, so that the product of the two is about the
-rounding noise. If that product exceeds the tolerance, the small elements are wrong for a reason,
-and their own relative error is the array's.
+rounding noise. If that product exceeds the tolerance, and is several times the error of the large
+elements, the small ones are wrong for a reason, and their own relative error is the array's.
 """
 
 import math
@@ -23,6 +23,8 @@ from .program import limits_of
 _CHUNK = 1 << 15  # elements, so that the temporary arrays stay in the cache
 # Beside numbers of size 1, a smaller one than this may be only float64's own rounding of zero.
 RESOLUTION = 2.0**-46
+_BEYOND_CHANCE = 5  # times the rounding noise
+_MIN_LONE_ERROR = 0.01
 _NO_INDICES = np.empty(0, np.intp)
 
 
@@ -111,10 +113,8 @@ def _with_small(
     order = np.argsort(-errors)
     # The share leaves out the element itself, since the worst of all may be anything by chance.
     products = np.minimum(errors[order], 1.0) * np.arange(order.size) / size
-    if found.error <= rtol and products.max() <= rtol:
-        return found._replace(small=indices[errors > 0.01])
+    if products.max() <= max(rtol, _BEYOND_CHANCE * found.error):
+        return found._replace(small=indices[errors > _MIN_LONE_ERROR])
     # Go by an element in the middle of those that are wrong, which owes nothing to chance.
     middle = order[products.argmax() // 2]
-    if products.max() <= rtol or errors[middle] <= found.error:
-        return found
     return found._replace(error=float(errors[middle]), position=int(indices[middle]))

@@ -12,16 +12,19 @@ be in the reference too. This module tells the two apart:
 """
 
 import bisect
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from ..core.blocks import HostArray
 from ..core.locations import is_users
 from ..instrument.widening import is_float
 from ..tracing.footprint import Footprint
 from ..tracing.frames import OpContext
+from .exports import Use, doubt, has_branch
 from .program import Buffer, Program, Step, View, is_narrow
 from .recorder import Arrival, Recorder
 
@@ -40,6 +43,8 @@ class Gaps:
         # The scalars that left the library: the step's number, the output and the value.
         self._scalars: list[tuple[int, View, Any]] = []
         self._by_value: dict[str, dict[Any, list[tuple[int, View]]]] = {}
+        self._linked: set[Buffer] = set()
+        self._in_source: dict[int, HostArray] = {}  # by context
         self._dropped: int | None = None
         self._given: dict[object, set[float]] = {}  # the magnitudes, by context and dtype
         # The steps that use a number in doubt, and their numbers.
@@ -65,14 +70,21 @@ class Gaps:
         for arrival in self._recorder.arrivals:
             self._judge_arrival(arrival)
 
-    def doubts(self, program: Program) -> dict[Step, Step]:
-        """Return, for each step whose scalar left, the next that uses a number in doubt."""
+    def uses(self, program: Program) -> dict[Step, Use]:
+        """Return what Python may have done with each scalar that left, if anything."""
         live = set(program.steps)
         doubtful = sorted((pair for pair in self._doubtful if pair[1] in live), key=_number_of)
         found = {}
-        for number, _, _ in self._scalars:
-            if (position := bisect.bisect_right(doubtful, number, key=_number_of)) < len(doubtful):
-                found[self._steps[number]] = doubtful[position][1]
+        for number, view, _ in self._scalars:
+            step = self._steps[number]
+            position = bisect.bisect_right(doubtful, number, key=_number_of)
+            later = doubtful[position : position + 1]
+            own = (code for code, _ in step.where.frames if is_users(code.co_filename))
+            can_branch = any(map(has_branch, itertools.islice(own, 1)))
+            if later or can_branch:
+                thresholds = self._magnitudes(step.where) if can_branch else None
+                user = later[0][1] if later else None
+                found[step] = Use(user, thresholds, view.buffer in self._linked)
         return found
 
     def _export(self, number: int, step: Step, slot: int, view: View, x: Any) -> None:
@@ -97,6 +109,7 @@ class Gaps:
         if not count:
             return None
         view = found[count - 1][1]
+        self._linked.add(view.buffer)
         if isinstance(x, np.generic) and view.buffer.widener.hooks.sees_every_write is False:
             return view._replace(dtype=dtype.name)
         return view._replace(as_number=True)
@@ -151,11 +164,18 @@ class Gaps:
         sizes = np.asarray(abs(values))
         key = id(where), sizes.dtype
         if key not in self._given:
+            given = self._magnitudes(where).astype(sizes.dtype)
+            self._given[key] = set(given.astype(np.float64).tolist())
+        return self._given[key].issuperset(sizes[np.isfinite(sizes)].astype(np.float64).tolist())
+
+    def _magnitudes(self, where: OpContext) -> HostArray:
+        """Return those of the numbers in the source, and of those from before the call."""
+        if id(where) not in self._in_source:
             codes = [code for code, _ in where.frames if is_users(code.co_filename)]
             numbers = [*self._numbers, *(x for code in codes for x in _constants(code.co_consts))]
-            given = np.array([abs(x) for x in numbers if abs(x) <= sys.float_info.max], np.float64)
-            self._given[key] = set(given.astype(sizes.dtype).astype(np.float64).tolist())
-        return self._given[key].issuperset(sizes[np.isfinite(sizes)].astype(np.float64).tolist())
+            finite = [abs(x) for x in numbers if abs(x) <= sys.float_info.max]
+            self._in_source[id(where)] = np.array(finite, np.float64)
+        return self._in_source[id(where)]
 
     def _judge_arrival(self, arrival: Arrival) -> None:
         view = arrival.view
@@ -190,14 +210,6 @@ class Gaps:
             for x in arrays
             if type(x) is np.ndarray and not x.dtype.fields
         )
-
-
-def doubt(source: Step, what: str, user: Step) -> str:
-    """Say that a number may have been computed in Python."""
-    return (
-        f"{source.place()} gave Python {what}, from which an operand of {user.place()} may have "
-        "been computed; keep that arithmetic in the array library"
-    )
 
 
 def _number_of(entry: tuple[int, *tuple[Any, ...]]) -> int:

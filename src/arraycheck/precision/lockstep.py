@@ -55,9 +55,9 @@ class Lockstep:
         return self._kept[number]
 
     def close(self) -> None:
-        """Free all values."""
+        """Free the values that are kept, and the reference."""
         self._kept.clear()
-        del self.narrow, self.wide
+        del self.wide
 
     def _run(self, end: int, room: int) -> tuple[Replay, Replay]:
         program, kept, used = self.program, self._kept, 0

@@ -17,6 +17,7 @@ from ..instrument.widening import is_float, replaying, widener_for
 from ..tracing import results, session
 from ..tracing.footprint import Footprint
 from ..tracing.hooks import CannotReplayError, describe_fault
+from .exports import Use
 from .gaps import Gaps
 from .program import Program, Step, View
 from .recorder import Recorder
@@ -28,8 +29,7 @@ class Recording(NamedTuple):
     program: Program
     leaves: dict[str, Any]  # the arrays and numbers that it returned, for each of its `results`
     skipped: list[str]
-    # For each step whose scalar went to Python, a later one that uses a number of unknown origin.
-    doubts: dict[Step, Step]
+    uses: dict[Step, Use]  # of the floats that went to Python
 
     def result(self, path: str) -> HostArray:
         """Return the values that the call gave."""
@@ -119,4 +119,4 @@ def _finish(recorder: Recorder, gaps: Gaps, returned: dict[str, Any]) -> Recordi
     sentences = [f"'{join(results.NAME, path)}' {why}" for path, why in skipped.items()]
     sentences += gaps.of_arrays(program)
     leaves = {path: returned[path] for path in views}
-    return Recording(program, leaves, sentences, gaps.doubts(program))
+    return Recording(program, leaves, sentences, gaps.uses(program))

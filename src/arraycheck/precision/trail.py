@@ -84,6 +84,7 @@ def follow(runs: Lockstep, path: str, position: int) -> list[Hop]:
         hop = Hop(number, step, slot, index, *pair)
         hops.append(hop)
         found = _Experiments(runs, hop, values).trace()
+        del values  # or they would stay in memory while earlier ones are computed again
         if found is None:
             break
         hop.followed = found[0]

@@ -51,6 +51,8 @@ class TorchWidener(Widener):
             args, kwargs = self._widen_arguments(recipe, function, args, kwargs, target)
         if recipe.op in lstm.OPERATIONS and target is not None:
             return lstm.OPERATIONS[recipe.op](*args)
+        if recipe.op == "_amp_foreach_non_finite_check_and_unscale_" and target is not None:
+            return _unscale(*args)
         result = function(*args, **kwargs)
         if recipe.op in _GIVE_PYTHON_VALUES:
             like = args[0].dtype if isinstance(result, (float, complex)) else None
@@ -75,6 +77,9 @@ class TorchWidener(Widener):
             return self.cast(x, widened(self.dtype(x), target)) if torch.is_tensor(x) else x
 
         args, kwargs = map_leaves((list(args), kwargs), widen)
+        if recipe.op.startswith("_fused_"):  # an optimizer takes these two only in float32
+            flags = {key: kwargs.get(key) for key in ("grad_scale", "found_inf")}
+            kwargs |= {key: x.float() for key, x in flags.items() if x is not None}
         if recipe.op in ("_softmax", "_log_softmax"):
             args[2] = False  # `half_to_float`
         dtype = recipe.dtypes[0] if recipe.dtypes else None
@@ -154,6 +159,15 @@ def _invocation(function: Callable[..., Any], operands: Sequence[Any]) -> Invoca
 
 def _dropout(x: torch.Tensor, mask: torch.Tensor, p: float) -> tuple[torch.Tensor, torch.Tensor]:
     return x * mask * (0.0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _unscale(
+    gradients: list[torch.Tensor], found_inf: torch.Tensor, inverse: torch.Tensor
+) -> list[torch.Tensor]:
+    """Do as `GradScaler`'s operator does, which takes its two scalars only in float32."""
+    is_finite = all(gradient.isfinite().all() for gradient in gradients)
+    unscaled = [gradient * inverse.reshape(()) for gradient in gradients]
+    return [*unscaled, found_inf if is_finite else torch.ones_like(found_inf)]
 
 
 WIDENER = TorchWidener()
