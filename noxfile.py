@@ -429,7 +429,7 @@ def browser(session):
 
 @_with_project(default=False)
 def pretrained(session):
-    """Compare distilgpt2 in float32 and in float16. Downloads 350 MB."""
+    """Compare distilgpt2 in float32 and in 16-bit types. Downloads 350 MB."""
     _test(session, "pretrained", "transformers")
 
 
@@ -440,6 +440,7 @@ def bench(session):
     session.install(*(line for line in _requirements("downstream") if _name(line) == "diffrax"))
     session.install("flax", "keras", "zstandard", *_requirements("exported"))
     _install_project(session)
-    everything = "measure gpu_overhead jit tracing solvers run monitor alerts testing cli formats"
+    everything = """measure gpu_overhead jit tracing solvers accuracy run monitor alerts testing cli
+        formats"""
     for name in session.posargs or everything.split():
         session.run("python", f"benchmarks/{name}.py")

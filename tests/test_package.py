@@ -36,21 +36,10 @@ UNNAMED = {
 
 def test_the_public_names():
     assert sorted(ac.__all__) == [
-        *("Adapter", "Alert", "Comparison", "Fit", "Monitor", "NonFiniteError", "Origin", "Record"),
-        "Stats",
-        *("__version__", "all_finite", "check", "compare", "configure", "dump", "fits", "flush"),
-        *(
-            "guard",
-            "has_inf",
-            "has_nan",
-            "load",
-            "locate",
-            "monitor",
-            "options",
-            "probe",
-            "read_log",
-        ),
-        *("stats", "step", "watch"),
+        *("Accuracy", "Adapter", "Alert", "Comparison", "Fit", "Monitor", "NonFiniteError"),
+        *("Origin", "Record", "Stats", "__version__", "accuracy", "all_finite", "check", "compare"),
+        *("configure", "dump", "fits", "flush", "guard", "has_inf", "has_nan", "load", "locate"),
+        *("monitor", "options", "probe", "read_log", "stats", "step", "watch"),
     ]
     assert ac.__version__ == importlib.metadata.version("arraycheck")
 

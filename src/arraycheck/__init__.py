@@ -13,6 +13,8 @@ from .reporting.options import configure, options
 
 # These are imported at their first use, to keep `import arraycheck` quick.
 _LATER = {
+    "Accuracy": ".precision.result",
+    "accuracy": ".precision.api",
     "Comparison": ".comparing.api",
     "compare": ".comparing.api",
     "Fit": ".scanning.fits",
@@ -36,6 +38,8 @@ if _typing.TYPE_CHECKING:
     from .logs.reader import read_log
     from .monitoring.alerts import Alert
     from .monitoring.api import Monitor, monitor
+    from .precision.api import accuracy
+    from .precision.result import Accuracy
     from .scanning.fits import Fit, fits
     from .tracing.guard.api import guard
     from .tracing.locate.api import locate
@@ -63,6 +67,7 @@ def load_ipython_extension(ipython: object) -> None:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accuracy",
     "Adapter",
     "Alert",
     "Comparison",
@@ -73,6 +78,7 @@ __all__ = [
     "Record",
     "Stats",
     "__version__",
+    "accuracy",
     "all_finite",
     "check",
     "compare",
