@@ -88,8 +88,8 @@ def in_jax():
     )
     plain = seconds["plain"]
     section(f"A JAX transformer step of {plain * 1e3:.0f} ms.", "times the plain step")
-    row("`guard`", seconds["guard"] / plain, 1.05)
-    row("`guard`, with donation in both", seconds["guard, donating"] / seconds["donating"], 1.1)
+    row("`guard`", seconds["guard"] / plain, 1.03)
+    row("`guard`, with donation in both", seconds["guard, donating"] / seconds["donating"], 1.03)
     row("`watch(jit(step))` at `report`", seconds["watch"] / plain, 1.25)
     row("`jit(watch(step))` at `report`", seconds["watch inside"] / plain)
     row("`checkify`", seconds["checkify"] / plain)

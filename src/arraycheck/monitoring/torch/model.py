@@ -65,6 +65,7 @@ class Model:
         self.ddp = next((x for x in root.modules() if isinstance(x, _PARALLEL[0])), None)
         self._running = Undo()  # removes the hooks of the call that is running
         self._is_running = False
+        self._clean_paths: dict[str, str] = {}
         self._entries = {id(module): path for path, module in _entries(root, "")}
         for _, module in _entries(root, ""):
             undo.register(module.register_forward_pre_hook, _Hook(self._enter), with_kwargs=True)
@@ -72,6 +73,11 @@ class Model:
 
     def clean(self, path: str) -> str:
         """Return a path in the model as it would be with no wrapper around any module."""
+        if path not in self._clean_paths:
+            self._clean_paths[path] = self._without_wrappers(path)
+        return self._clean_paths[path]
+
+    def _without_wrappers(self, path: str) -> str:
         kept, module = [], self.root
         for key in path.split("."):
             if not (isinstance(module, _PARALLEL) and key == "module"):

@@ -67,7 +67,7 @@ class _Guard:
         before = StateContents(self.state) if covered and self.state is not None else None
         wanted = covered and (self.replays or settings.dump_dir is not None)
         # Once a pure function has been traced, its start can be recorded after it has failed.
-        is_late = wanted and self.donations.paths is not None and self._is_pure
+        is_late = wanted and self._is_pure and self.donations.paths is not None
         if wanted and not is_late:
             snapshot = self._snapshot(args, kwargs, before)
 
