@@ -125,6 +125,26 @@ def test_a_loop_can_catch_the_error_and_go_on(torch, kit, monitor):
     assert (watching.step, watching.skipped) == (4, 1)
 
 
+@pytest.mark.parametrize("wrapper", ["guard", "watch"])
+def test_a_step_that_is_guarded_or_watched_too_is_counted_once(kit, monitor, wrapper):
+    model, optimizer = kit.make()
+    watching = monitor(model, optimizer, on_failure="skip")
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = kit.loss_of(model, dict(batch))
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    wrapped = getattr(ac, wrapper)(step, level="report")
+    for batch in kit.batches(3, [(1, [2], kit.FORWARD)]):
+        wrapped(batch)
+    [alert] = watching.alerts
+    kit.assert_gate(alert, 1, "forward", [2])
+    assert (watching.step, ac.all_finite(model)) == (3, True)
+
+
 def test_a_short_last_batch_is_no_spike(torch, monitor):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.0)

@@ -11,6 +11,7 @@ from ..adapters.compilers import uncompiled
 from ..reporting import steps
 from ..reporting.errors import NonFiniteError
 from ..reporting.options import resolve
+from ..tracing.session import is_replaying
 from . import alerts
 from .alerts import Alert
 from .observing import Observer, not_torch
@@ -256,7 +257,7 @@ class Monitor:
         """
         self._require_open()
         training = self._training
-        if self._is_off:
+        if self._is_off or is_replaying.get():
             return
         if training is None:
             self._observer.observe(named)

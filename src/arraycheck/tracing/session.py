@@ -19,11 +19,14 @@ from ..reporting import pending
 from ..reporting.allow import Allow, parse_allow
 from ..reporting.check import check_override
 from ..reporting.options import Level, resolve
+from ..reporting.scoped import Scoped
 from .call_state import CallState, Extent, RebuiltTuples
 from .hooks import Listener, all_hooks, hooks_for, untraceable
 
 R = TypeVar("R")
 
+# Set while `guard` repeats a call. A monitor must not count that as a step, or tell other ranks.
+is_replaying: Scoped[bool] = Scoped("arraycheck.is_replaying")
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 

@@ -20,6 +20,7 @@ from ...core.undo import Undo
 from ...instrument.torch.optimizers import is_inside_step
 from ...reporting.errors import NonFiniteError
 from ...reporting.options import resolve
+from ...tracing.session import is_replaying
 from .. import alerts, outputs
 from ..observing import Observation, leaves_by_path
 from ..run import Figures, Raised, Run
@@ -161,7 +162,7 @@ class Training:
         if (diagnosis := self._failures.running()) is not None:
             diagnosis.note_model_call(module, args, kwargs)
             return None
-        return self._recorder.note_model_call(module, args, kwargs)
+        return None if is_replaying.get() else self._recorder.note_model_call(module, args, kwargs)
 
     def _replay(self) -> Replay | None:
         diagnosis = self._failures.running()
@@ -170,6 +171,8 @@ class Training:
     @unobserved
     def before_backward(self, roots: list[torch.Tensor]) -> Callable[[], None] | None:
         """Prepare for a backward pass, and return what to call after it."""
+        if is_replaying.get():
+            return None
         after = (self._replay() or self._recorder).before_backward(roots)
         return None if after is None else unobserved(after)
 
@@ -217,6 +220,8 @@ class Training:
         """Return whether an optimizer may update. `again` is for a closure's later calls."""
         if self._scaled is not None and self._scaled[0] == number:
             return self._scaled[1]
+        if is_replaying.get():
+            return False
         if (diagnosis := self._failures.running()) is not None:
             diagnosis.before_update(self._optimizers.weights(number))
             return False

@@ -157,6 +157,7 @@ class _Attempt:
 
     def run(self, undo: Undo, *, to_check: bool) -> Origin | None:
         """Return the origin, or raise `CannotReplayError`."""
+        session.is_replaying.set(True, undo)
         snapshot, isolation = self._snapshot, self.isolation
         state = self._state
         if state is None:
