@@ -12,7 +12,7 @@ from ..adapters.compilers import refuse_compiling, tracing_caller
 from ..core import formatting
 from ..core.trees import join
 from ..tracing import session
-from ..tracing.hooks import describe_fault
+from ..tracing.hooks import OpKind, describe_fault
 from ..tracing.locate.explain import origin_at
 from ..tracing.origin import Origin
 from ..tracing.results import NAME
@@ -175,8 +175,12 @@ def _is_reproduced(
     recording: Recording, runs: Lockstep, judgement: Judgement, rtol: float | None
 ) -> bool:
     """Whether a replay gives what the call gave, but for the order of a parallel sum."""
+    steps = runs.program.steps
+    # An empty array that no step writes to has been filled by something else, such as a kernel.
+    written = {x.buffer for s in steps if s.kind is not OpKind.RESERVES for x in s.outputs if x}
     if judgement.excess > 1 and all(
-        step.widener.hooks.sees_every_write for step in runs.program.steps
+        step.widener.hooks.sees_every_write and all(x.buffer in written for x in step.outputs if x)
+        for step in steps
     ):
         return True
     pairs = ((recording.result(v.path), runs.narrow.result(v.path)) for v in judgement.verdicts)

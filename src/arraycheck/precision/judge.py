@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.blocks import HostArray
+from ..core.errors import UnsupportedError
 from ..core.trees import join
 from ..instrument.widening import bits_of, is_float
 from ..tracing.results import NAME
@@ -64,7 +65,7 @@ def judge(program: Program, actual: Results, reference: Results, rtol: float | N
         tolerance = rtol or errors.default_rtol(dtype) * (2 if program.is_gradient(view) else 1)
         try:
             discrepancy = errors.measure(actual(path), reference(path), dtype, tolerance)
-        except GapError as gap:
+        except (GapError, UnsupportedError) as gap:
             skipped.append(f"'{name}': {gap}")
             continue
         if discrepancy.has_nan:

@@ -24,6 +24,7 @@ class Arrival:
     values: Any
     step: int  # how many steps came before it
     is_import: bool  # the library said that it was made of Python's or of NumPy's data
+    where: OpContext | None = None  # it was made, if the library said
 
 
 class Recorder(Listener):
@@ -59,6 +60,10 @@ class Recorder(Listener):
         """Take an array for an input, whose values are exact."""
         if (widener := self.widener_for(x)) is not None:
             self._known.put(widener.hooks.memory(x)[0], True)
+
+    def expect_unseen_arrays(self) -> None:
+        """Take no array for an input unless it has been noted as known."""
+        self._sees_all = dict.fromkeys(self._sees_all, False)
 
     def is_known(self, x: Any) -> bool:
         """Whether an array is an input, or was made by a step."""
@@ -99,7 +104,10 @@ class Recorder(Listener):
         widener = self._widener_of(call.hooks)
         if call.op == "lift_fresh":  # PyTorch's word that a tensor was made of Python's data
             if not self.is_known(outputs[0]):
+                count = len(self.arrivals)
                 self.view_of(outputs[0], is_import=True)
+                for arrival in self.arrivals[count:]:
+                    arrival.where = self._shared(call.where())
             return
         if not outputs:
             if (value := widener.exported(call)) is None:

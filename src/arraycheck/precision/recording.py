@@ -18,7 +18,8 @@ from ..tracing import results, session
 from ..tracing.footprint import Footprint
 from ..tracing.hooks import CannotReplayError, describe_fault
 from .exports import Use
-from .gaps import Gaps
+from .gaps import Gaps, may_get_unseen_arrays
+from .literals import numbers_in
 from .program import Program, Step, View
 from .recorder import Recorder
 
@@ -56,6 +57,8 @@ def _record(
         recorder.note_known(leaf.value)
     for _, found in footprint.arrays:
         recorder.note_known(found.value)
+    if may_get_unseen_arrays(footprint):
+        recorder.expect_unseen_arrays()
     returned: dict[str, Any] = {}
 
     def keep(result: object) -> None:
@@ -81,6 +84,7 @@ def _record(
         return Recording(Program([], {}), {}, recorder.faults[:1], {})
     numbers = [x for holder in footprint.holders for x in holder.items.values()]
     numbers += [leaf.value for leaf in call_state.leaves]
+    numbers += numbers_in(x.value for x in footprint.held_directly() if type(x.value) is tuple)
     try:
         return _finish(recorder, Gaps(recorder, footprint, numbers), returned)
     except Exception as error:
