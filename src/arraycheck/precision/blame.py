@@ -5,7 +5,7 @@ the relative error *grows*. So each hop gets the digits that were lost at it for
 expression are added up over its iterations, and the expression with the most is blamed.
 
 There are two exceptions, where no rewrite of that expression could help because the information was
-gone before it: a cast that made distinct values equal, and an update that was absorbed.
+gone before it: a cast that made distinct values equal, and a term that was absorbed.
 """
 
 import collections
@@ -38,6 +38,7 @@ _MAX_CULPRITS = 5
 _MIN_DIGITS, _MIN_SHARE = 1.0, 0.6
 _MAX_ANCESTORS = 50  # how many steps are searched for a cast
 _MIN_MERGED = 0.05  # of neighbours; a cast of random numbers merges far fewer
+_MAXIMA = frozenset({"max", "amax", "maximum.reduce", "reduce_max"})
 
 
 @dataclasses.dataclass
@@ -117,10 +118,10 @@ def _choose(
         return evidence, loudest
     if (cast := _merging_cast(evidence, verdict, rtol)) is not None:
         return cast, loudest
-    before = next((i for i in reversed(range(worst)) if not hops[i].step.only_moves()), None)
+    before = next((i for i in reversed(range(worst)) if not _selects(hops[i].step)), None)
     if is_addition(hops[worst]) and before is not None and before not in positions:
         own = by_site[hops[before].step.site()]
-        if _is_undone(hops[before], hops[worst], len(own)):
+        if _is_undone(hops[before], hops[worst], len(own)) or _is_offset_removed(evidence, before):
             digits += sum(lost[i] for i in own)
             return Evidence(runs, hops, before, own, digits, sum(lost), hops[worst]), loudest
     return evidence, loudest
@@ -150,6 +151,31 @@ def _is_undone(update: Hop, subtraction: Hop, repeats: int) -> bool:
     if repeats > 2:
         return any(own == exact for own, exact in others)
     return any(own == exact and abs(own) == large for own, exact in others)
+
+
+def _selects(step: Step) -> bool:
+    """Whether each output element is one of an operand's, as in a copy or a maximum."""
+    return step.only_moves() or step.op in _MAXIMA
+
+
+def _is_offset_removed(evidence: Evidence, before: int) -> bool:
+    """Whether a large offset was added to a whole array, only for its maximum to be subtracted.
+
+    A softmax does this to a row that is all masked by a large negative number.
+    """
+    update, hop, program = evidence.hops[before], evidence.hop, evidence.runs.program
+    if not loses_addend(update):
+        return False
+    has_maximum = False
+    for position in hop.elements:
+        numbers = evidence.ancestors(_MAX_ANCESTORS, position)
+        if update.number not in numbers:
+            return False
+        between = [program.steps[number] for number in numbers[: numbers.index(update.number)]]
+        if not all(map(_selects, between)):
+            return False
+        has_maximum |= any(step.op in _MAXIMA for step in between)
+    return has_maximum
 
 
 def _merging_cast(evidence: Evidence, verdict: Verdict, rtol: float | None) -> Evidence | None:

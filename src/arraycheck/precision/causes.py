@@ -243,7 +243,7 @@ def _sum(evidence: Evidence) -> Cause | None:
         return Cause(reason, f"compute the terms and their sum in {wider}")
     if hop.inherited > hop.local:
         reason = f"accumulation: {_outcome(hop)}, as the rounding errors of its terms add up"
-        return Cause(reason, f"compute the terms and {evidence.op} in {wider}")
+        return Cause(reason, remedies.for_rounded_terms(evidence, wider))
     reason = f"accumulation: {_outcome(hop)}, since it keeps its running value in {hop.dtype}"
     if evidence.name == "dot":
         return Cause(reason, f"cast the operands to {wider}")

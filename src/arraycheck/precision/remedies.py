@@ -15,6 +15,7 @@ _ONE_MINUS = {
     "sigmoid": "write sigmoid(-x) for 1 - sigmoid(x)",
     "tanh": "write 2 * sigmoid(-2 * x) for 1 - tanh(x), and 2 * sigmoid(2 * x) for 1 + tanh(x)",
 }
+_SHIFT_OR_SCALE = frozenset({"add", "mul", "div", "convert_element_type"})
 _CONJUGATE = (
     "multiply and divide by the sum of the two terms, so that the root is squared: "
     "sqrt(a) - b is (a - b**2) / (sqrt(a) + b), with a - b**2 simplified by hand"
@@ -37,6 +38,11 @@ def for_cancellation(evidence: Evidence, wider: str) -> str:
     if is_from_one and len(nearest) == 1:
         if nearest[0] in _ONE_MINUS:
             return _ONE_MINUS[nearest[0]]
+        sources = next(names for names in makers if names)
+        if sources[:2] == ["pow", "tanh"]:
+            return "write 1 / cosh(x)**2 for 1 - tanh(x)**2"
+        if "erf" in sources and set(sources[: sources.index("erf")]) <= _SHIFT_OR_SCALE:
+            return "write erfc(x) / 2 for 1 - (1 + erf(x)) / 2, and erfc(x) for 1 - erf(x)"
         if nearest[0] == "pow" and _has_base_near_one(evidence):
             return "write expm1(n * log1p(x)) for (1 + x)**n - 1"
     if "sqrt" in nearest:
@@ -48,7 +54,7 @@ def for_cancellation(evidence: Evidence, wider: str) -> str:
     if nearest == ["pow", "pow"] and all("sum" not in names for names in makers):
         return f"factor it, as in (a - b) * (a + b) for a**2 - b**2, or compute it in {wider}"
     if len(makers) == 2 and all(_is_second_moment(names) for names in makers):
-        if any("dot" in names for names in makers):
+        if any("dot" in names for names in makers) or nearest == ["sum", "sum"]:
             return "subtract first and multiply afterwards: centre the data, or take differences"
         return "use two passes: subtract the mean first, as in mean((x - mean(x))**2)"
     return f"rearrange it so that the large parts cancel exactly, or compute both sides in {wider}"
@@ -77,6 +83,15 @@ def for_near_one(evidence: Evidence, wider: str) -> str:
     elif maker == "div":
         return "write log1p((a - b) / b) for log(a / b), with a - b simplified by hand"
     return f"compute the operand's difference from 1 directly and use log1p, or use {wider}"
+
+
+def for_rounded_terms(evidence: Evidence, wider: str) -> str:
+    """Return the remedy for a sum or a product in which the errors of the terms add up."""
+    widen = f"compute the terms and {evidence.op} in {wider}"
+    term = next(iter(evidence.earlier()), None)
+    if evidence.name == "prod" and term and is_addition(term) and abs(term.exact - 1) < 0.1:
+        return f"write exp(sum(log1p(x))) for a product of 1 + x, or {widen}"
+    return widen
 
 
 def for_range(evidence: Evidence, *, overflows: bool) -> str:
