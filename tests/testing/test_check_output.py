@@ -33,6 +33,7 @@ def numpy_alone(monkeypatch):
 def test_the_public_names_and_their_examples():
     assert testing.__all__ == [
         "Report",
+        "assert_accurate",
         "assert_close",
         "assert_finite",
         "check_grad",

@@ -234,7 +234,7 @@ class Gaps:
     def _magnitudes(self, where: OpContext) -> HostArray:
         """Return those of the numbers in the source, and of those from before the call."""
         if id(where) not in self._in_source:
-            codes = [code for code, _ in where.frames if is_users(code.co_filename)]
+            codes = literals.codes_in_call(where)
             numbers = [
                 *self._numbers,
                 *(x for code in codes for x in literals.numbers_in(code.co_consts)),
