@@ -36,7 +36,7 @@ def area(x):
     ("function", "x", "words"),
     [
         (lambda x: 1 - np.tanh(x) ** 2, [7, 8], "1 / cosh(x)**2"),
-        (tail, [3.5, 4], "erfc(x) / 2"),
+        pytest.param(tail, [3.5, 4], "erfc(x) / 2", marks=pytest.mark.needs("ecosystem")),
         (lambda x: np.prod(1 - x), [2e-8] * 20_000, "exp(sum(log1p(x)))"),
         (area, [[50001, 50007, 50003], [40001, 40002, 40009]], "centre the data"),
     ],

@@ -50,11 +50,13 @@ def test_an_array_from_another_thread(library):
     assert_skips(gain, library, "not traced")
 
 
+@pytest.mark.needs("torch")
 def test_a_tensor_made_of_elements(torch):
     assert_skips(lambda xp, x: xp.tensor(list(x.exp())) - 1, "torch", "gave Python rounded")
     assert_skips(lambda xp, x: xp.tensor(x.exp().max().item()) - 1, "torch", "gave Python a")
 
 
+@pytest.mark.needs("torch")
 def test_an_empty_tensor_that_a_kernel_fills(torch):
     def copied(xp, x):
         source, target = x + 12345, xp.empty_like(x)
@@ -77,6 +79,7 @@ def test_literals_are_still_constants_after_a_number_is_logged(library):
     assert found.ok, found
 
 
+@pytest.mark.needs("torch")
 def test_a_sparse_result_leaves_the_rest_compared(torch):
     found = ac.accuracy(lambda x: (x * 2, x.exp().to_sparse()))(torch.ones(2))
     assert (found.ok, found.error) == (False, 0)
