@@ -155,3 +155,26 @@ def test_a_short_last_batch_is_no_spike(torch, monitor):
         optimizer.step()
         optimizer.zero_grad()
     assert [alert.step for alert in watching.alerts] == [40]
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_parameters_that_an_optimizer_names_alike_are_all_read(torch, monitor, bad):
+    layers = [torch.nn.Linear(1, 1) for _ in range(2)]
+    optimizer = torch.optim.SGD([{"params": layer.named_parameters()} for layer in layers])
+    monitor(optimizer=optimizer)
+    sum(layer(torch.ones(1)) for layer in layers).backward()
+    layers[bad].weight.grad.fill_(math.nan)
+    failure(optimizer.step)
+    assert ac.all_finite(layers)
+
+
+def test_what_is_observed_between_two_optimizers_is_read(torch, monitor):
+    layer = torch.nn.Linear(1, 1)
+    first, second = (torch.optim.SGD([x]) for x in layer.parameters())
+    watching = monitor(layer, [first, second], on_failure="skip")
+    for value in (math.nan, 1.0):
+        layer(torch.ones(1)).backward()
+        first.step()
+        watching.observe(kl=value)
+        second.step()
+    assert [alert.name for alert in watching.alerts] == ["kl"]

@@ -67,8 +67,9 @@ class Optimizers:
         whose = f" of optimizer {number}" if number else ""
         for place, (x, name) in enumerate(zip(parameters, given, strict=False)):
             if id(x) in wanted:
-                is_free = name is not None and name not in named and not number
-                named[name if is_free else f"{name or f'parameter {place}'}{whose}"] = x
+                # Each group may have its own "weight", and one that lost its key would go unread.
+                is_free = name is not None and f"{name}{whose}" not in named
+                named[f"{name if is_free else f'parameter {place}'}{whose}"] = x
         return named
 
     def marks(self) -> dict[int, Marks]:

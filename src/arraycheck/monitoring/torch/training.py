@@ -266,7 +266,9 @@ class Training:
 
     def _decide(self, number: int) -> Verdict:
         run, step, verdict = self._run, self._step, self._step.verdict
+        undecided: list[Observation] = []
         if verdict is not None and number in verdict.final and not self._recorder.work.passes:
+            undecided = self._recorder.work.observations  # they count in the next decision
             verdict.final[number] = Gradients(self._optimizers.weights(number))
             if verdict.outcome is Outcome.SOUND and not verdict.final[number].summaries.is_finite():
                 # They have been spoilt since the decision. The other ranks are not listening now.
@@ -287,10 +289,11 @@ class Training:
             self._failures.add(run.step, verdict, self._scaler, is_half_made=len(step.stepped) > 1)
         else:
             self._recorder.reset()
+            self._recorder.work.observations += undecided
         return verdict
 
     def _sample(self) -> dict[str, list[Summaries]]:
-        """Begin the costlier figures. Nothing depends on them, so they must not stop training."""
+        """Begin the costlier figures. Weights that cannot be read must not stop training."""
         model = self._recorder.model
         sampled = {outputs.ACTIVATION: [] if model is None else list(model.activations.values())}
         try:
