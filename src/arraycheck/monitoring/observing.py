@@ -82,9 +82,9 @@ class Observation:
         """Add the scalars, the gradients' norms, and at a sampled step the arrays."""
         found = self.summaries.read()
         for name, paths in self._paths.items():
-            if paths and _GRADIENTS.fullmatch(name):
+            if paths and (match := _GRADIENTS.fullmatch(name)):
                 norm = math.hypot(*(math.nan if found[p].bad else found[p].norm for p in paths))
-                figures.series[_GRADIENTS.sub(r"\1grad_norm", name)] = norm
+                figures.series[f"{match[1] or ''}grad_norm"] = norm
                 continue
             for path in paths:
                 value = math.nan if found[path].bad else found[path].mean
